@@ -1,15 +1,15 @@
 """Regularisation for Keras 3. Importing the package registers its objects with Keras."""
 
 from kerasreg import callbacks, criteria, layers, optimizers, regularizers
+from kerasreg.diagnosis.diagnose import diagnose
 from kerasreg.diagnosis.report import Diagnosis
-from kerasreg.tools.diagnose import diagnose
-from kerasreg.tools.monte_carlo import predict_mc
-from kerasreg.tools.regularize import regularize
-from kerasreg.tools.sampler import MonteCarloPrediction
-from kerasreg.tools.search import TuneResult
-from kerasreg.tools.sparsity import Sparsity, WeightSparsity, sparsity
-from kerasreg.tools.strip import strip
-from kerasreg.tools.tune import tune
+from kerasreg.sparse.sparsity import Sparsity, WeightSparsity, sparsity
+from kerasreg.surgery.regularize import regularize
+from kerasreg.surgery.strip import strip
+from kerasreg.tuning.search import TuneResult
+from kerasreg.tuning.tune import tune
+from kerasreg.uncertainty.predict_mc import predict_mc
+from kerasreg.uncertainty.sampler import MonteCarloPrediction
 
 __version__ = "0.1.0"
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from kerasreg import checks
+from kerasreg._core import checks
 
 __all__ = ["Gap", "GeneralizationLoss", "ProgressQuotient", "SuccessiveIncreases"]
 

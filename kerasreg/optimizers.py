@@ -8,11 +8,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasreg import checks
-from kerasreg.anatomy import is_stock
+from kerasreg._core import checks
+from kerasreg._core.anatomy import is_stock
+from kerasreg._core.replicas import replica_count
+from kerasreg._core.tensors import Tensor
 from kerasreg.regularizers import ElasticNet, GroupLasso
-from kerasreg.replicas import replica_count
-from kerasreg.tensors import Tensor
 
 __all__ = ["Proximal"]
 

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasreg import checks
-from kerasreg.tensors import Tensor, widen
+from kerasreg._core import checks
+from kerasreg._core.tensors import Tensor, widen
 
 __all__ = ["L1", "L2", "ElasticNet", "GroupLasso"]
 

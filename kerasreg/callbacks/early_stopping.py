@@ -9,17 +9,19 @@ from typing import Any, Self
 
 import keras
 
-from kerasreg import batches, checks, criteria
-from kerasreg.anatomy import fixed_batch_size
-from kerasreg.callbacks.averaging import Weights
-from kerasreg.callbacks.backup import Backup
-from kerasreg.callbacks.evaluation import Evaluation, describe_restored, uses_ema
+from kerasreg import criteria
+from kerasreg._core import batches, checks
+from kerasreg._core.anatomy import fixed_batch_size
+from kerasreg._core.scopes import preserved_generators
 from kerasreg.callbacks.monitor import missing_monitor, read_monitor, sign_of
-from kerasreg.callbacks.run import Candidate, Run
+from kerasreg.callbacks.scoring.evaluation import Evaluation, describe_restored, uses_ema
+from kerasreg.callbacks.state.averaging import Weights
+from kerasreg.callbacks.state.backup import Backup
+from kerasreg.callbacks.state.run import Candidate, Run
 from kerasreg.diagnosis.curves import loss_keys
+from kerasreg.diagnosis.model_facts import describe
 from kerasreg.diagnosis.report import Diagnosis, build_diagnosis
-from kerasreg.inspection import describe, ramping_layers
-from kerasreg.scopes import preserved_generators
+from kerasreg.layers._parts.kinds import ramping_layers
 
 Rule = Callable[..., bool]
 # The criteria know nothing of Keras, so they are registered here.

@@ -1,1 +1,1 @@
-"""From learning curves to a verdict, advice and pictures. Plain NumPy, no Keras."""
+"""From learning curves to a verdict, advice and pictures."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasreg import checks
+from kerasreg._core import checks
 
 _PENALTY_FREE = ("train_data_loss", "val_data_loss", "val_calibrated_loss")
 # Metrics that depend on how classes are ranked, not on how confident the model is.

@@ -6,7 +6,7 @@ import io
 import re
 from typing import TYPE_CHECKING
 
-from kerasreg import checks
+from kerasreg._core import checks
 from kerasreg.diagnosis import plot
 
 if TYPE_CHECKING:

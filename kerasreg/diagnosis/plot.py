@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kerasreg import checks
+from kerasreg._core import checks
 
 if TYPE_CHECKING:
     from kerasreg.diagnosis.report import Diagnosis

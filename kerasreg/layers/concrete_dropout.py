@@ -6,12 +6,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasreg import checks
-from kerasreg.anatomy import kernels
-from kerasreg.layers.layer_penalty import LayerPenalty
-from kerasreg.layers.random_layer import RandomLayer
-from kerasreg.layers.wrapper import Wrapper
-from kerasreg.tensors import Shape, Tensor, densify, widen
+from kerasreg._core import checks
+from kerasreg._core.anatomy import kernels
+from kerasreg._core.tensors import Shape, Tensor, densify, widen
+from kerasreg.layers._parts.layer_penalty import LayerPenalty
+from kerasreg.layers._parts.random_layer import RandomLayer
+from kerasreg.layers._parts.wrapper import Wrapper
 
 _TEMPERATURE = 0.1
 

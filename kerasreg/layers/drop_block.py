@@ -7,9 +7,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasreg import checks
-from kerasreg.layers.random_layer import RandomLayer
-from kerasreg.tensors import Shape, Tensor, densify
+from kerasreg._core import checks
+from kerasreg._core.tensors import Shape, Tensor, densify
+from kerasreg.layers._parts.random_layer import RandomLayer
 
 _NEWTON_STEPS = 12
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import keras
 
-from kerasreg import checks
-from kerasreg.layers.random_layer import RandomLayer
-from kerasreg.layers.weight_masks import drop_weights
-from kerasreg.layers.wrapper import Wrapper
-from kerasreg.scopes import substituted
-from kerasreg.tensors import Shape, Tensor
+from kerasreg._core import checks
+from kerasreg._core.scopes import substituted
+from kerasreg._core.tensors import Shape, Tensor
+from kerasreg.layers._parts.random_layer import RandomLayer
+from kerasreg.layers._parts.weight_masks import drop_weights
+from kerasreg.layers._parts.wrapper import Wrapper
 
 RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
 

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasreg import checks
-from kerasreg.layers import gaussian
-from kerasreg.layers.noisy_dense import NoisyDense
-from kerasreg.layers.random_layer import per_example_shape
-from kerasreg.layers.weight_masks import drop_weights, per_example_product
-from kerasreg.tensors import Tensor, densify, widen
+from kerasreg._core import checks
+from kerasreg._core.tensors import Tensor, densify, widen
+from kerasreg.layers._parts import gaussian
+from kerasreg.layers._parts.noisy_dense import NoisyDense
+from kerasreg.layers._parts.random_layer import per_example_shape
+from kerasreg.layers._parts.weight_masks import drop_weights, per_example_product
 
 _MIXING_ACTIVATIONS = (keras.activations.softmax, keras.activations.log_softmax)
 

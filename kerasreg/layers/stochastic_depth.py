@@ -4,9 +4,9 @@ from typing import Any
 
 import keras
 
-from kerasreg import checks
-from kerasreg.layers.random_layer import RandomLayer, per_example_shape
-from kerasreg.tensors import Tensor, densify
+from kerasreg._core import checks
+from kerasreg._core.tensors import Tensor, densify
+from kerasreg.layers._parts.random_layer import RandomLayer, per_example_shape
 
 
 @keras.saving.register_keras_serializable("kerasreg")

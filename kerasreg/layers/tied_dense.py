@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasreg import checks
-from kerasreg.tensors import Shape, Tensor
+from kerasreg._core import checks
+from kerasreg._core.tensors import Shape, Tensor
 
 
 @keras.saving.register_keras_serializable("kerasreg")

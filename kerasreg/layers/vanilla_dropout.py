@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasreg import checks
-from kerasreg.layers.random_layer import RandomLayer
-from kerasreg.tensors import Shape, Tensor, densify
+from kerasreg._core import checks
+from kerasreg._core.tensors import Shape, Tensor, densify
+from kerasreg.layers._parts.random_layer import RandomLayer
 
 
 @keras.saving.register_keras_serializable("kerasreg")

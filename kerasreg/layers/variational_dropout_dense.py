@@ -5,12 +5,12 @@ from typing import Any, NoReturn
 import keras
 from keras import ops
 
-from kerasreg import checks
-from kerasreg.layers.gaussian import noise_std
-from kerasreg.layers.layer_penalty import LayerPenalty
-from kerasreg.layers.noisy_dense import NoisyDense
-from kerasreg.replicas import replica_count
-from kerasreg.tensors import Shape, Tensor, densify, widen
+from kerasreg._core import checks
+from kerasreg._core.replicas import replica_count
+from kerasreg._core.tensors import Shape, Tensor, densify, widen
+from kerasreg.layers._parts.gaussian import noise_std
+from kerasreg.layers._parts.layer_penalty import LayerPenalty
+from kerasreg.layers._parts.noisy_dense import NoisyDense
 
 _K1, _K2, _K3 = 0.63576, 1.87320, 1.48695
 _LOG_ALPHA_LIMIT = 8.0

@@ -4,10 +4,10 @@ from typing import Any
 
 import keras
 
-from kerasreg import checks
-from kerasreg.anatomy import kernels
-from kerasreg.layers.wrapper import Wrapper
-from kerasreg.tensors import Shape
+from kerasreg._core import checks
+from kerasreg._core.anatomy import kernels
+from kerasreg._core.tensors import Shape
+from kerasreg.layers._parts.wrapper import Wrapper
 
 
 @keras.saving.register_keras_serializable("kerasreg")

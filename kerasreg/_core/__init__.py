@@ -1,0 +1,1 @@
+"""What every feature shares. Nothing here imports from the rest of the package."""

@@ -1,0 +1,1 @@
+"""How `EarlyStopping` scores and improves weights on data."""

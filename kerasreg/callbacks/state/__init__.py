@@ -1,0 +1,1 @@
+"""What `EarlyStopping` remembers of a run."""

@@ -1,0 +1,1 @@
+"""Base classes and arithmetic that the layers share."""

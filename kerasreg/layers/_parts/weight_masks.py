@@ -1,0 +1,83 @@
+"""Products with a masked kernel, without building a batch x inputs x units mask.
+
+Each weight draws a uniform `U`, and each example and input a phase `c` in `0..K-1`. The example
+drops the weight when `U` lies in the arc of length `rate` that starts at `c / K` on the unit
+circle. Its mask is exactly independent Bernoulli, and one product per phase serves the batch.
+"""
+
+import math
+from collections.abc import Iterator
+
+import keras
+from keras import ops
+
+from kerasreg._core.tensors import Tensor
+from kerasreg.layers._parts.random_layer import RandomLayer, per_example_shape
+
+MAX_CORRELATION = 0.17
+MAX_PHASES = 6
+_PLACE_BITS = 15
+_PLACES = 2**_PLACE_BITS
+
+
+def mask_correlation(rate: float, phases: int) -> float:
+    """The correlation between two examples' masks."""
+    fraction = (phases * rate) % 1
+    return fraction * (1 - fraction) / (phases**2 * rate * (1 - rate))
+
+
+def phase_count(rate: float) -> int:
+    """The fewest phases that keep examples nearly uncorrelated."""
+    enough = (k for k in range(2, MAX_PHASES) if mask_correlation(rate, k) <= MAX_CORRELATION)
+    return next(enough, MAX_PHASES)
+
+
+def phase_masks(
+    layer: RandomLayer, shape: tuple[int, ...], rate: float, phases: int, dtype: str
+) -> Iterator[Tensor]:
+    """Each phase's mask.
+
+    Drawing is what masks cost most, so one draw gives two weights their places on the circle. The
+    arc is rounded to whole places at random, which keeps the rate exact and two weights'
+    covariance under 3e-10: far below the rounding of a float32 draw.
+    """
+    rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+    half_shape = ((rows + 1) // 2, columns)
+    draws = keras.random.randint(half_shape, 0, _PLACES**2, seed=layer.seed_generator)
+    halves = (draws, ops.right_shift(draws, _PLACE_BITS))
+    places = ops.concatenate([ops.cast(half, "int16") for half in halves])
+    places = places[:rows] if rows % 2 else places
+    whole, fraction = divmod(rate * _PLACES, 1)
+    last_dropped = ops.cast(layer.uniform(()) < fraction, "int16") + (int(whole) - 1)
+    for phase in range(phases):
+        turned = (places - phase * _PLACES // phases if phase else places) & (_PLACES - 1)
+        mask = ops.cast(turned > last_dropped, dtype)
+        yield mask if len(shape) == 2 else ops.reshape(mask, shape)
+
+
+def drop_weights(layer: RandomLayer, weights: Tensor, rate: float) -> Tensor:
+    """The weights under one mask, scaled to keep their mean."""
+    weights = ops.convert_to_tensor(weights)
+    shape, dtype = tuple(weights.shape), keras.backend.standardize_dtype(weights.dtype)
+    if rate == 0.5:
+        return weights * layer.coin_flips(shape, (0, 2), dtype)
+    (mask,) = phase_masks(layer, shape, rate, 1, dtype)
+    return weights * (mask * (1 / (1 - rate)))
+
+
+def per_example_product(layer: RandomLayer, x: Tensor, kernel: Tensor, rate: float) -> Tensor:
+    """`x[b] @ (kernel * mask[b]) / (1 - rate)`, with a mask for each example `b`."""
+    shape, dtype = tuple(kernel.shape), layer.compute_dtype
+    phase_shape = per_example_shape(x, shape[0])
+    if rate == 0.5:
+        # The two phases' masks are complements, so one sign per weight describes both.
+        flipped = x * layer.coin_flips(phase_shape, (-1, 1), dtype)
+        noise = ops.matmul(flipped, kernel * layer.coin_flips(shape, (-1, 1), dtype))
+        return ops.matmul(x, kernel) + noise
+
+    phases = phase_count(rate)
+    phase = ops.floor(layer.uniform(phase_shape) * phases)
+    total = 0.0
+    for c, mask in enumerate(phase_masks(layer, shape, rate, phases, dtype)):
+        total += ops.matmul(x * ops.cast(phase == c, dtype), kernel * mask)
+    return total * (1 / (1 - rate))

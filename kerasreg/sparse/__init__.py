@@ -1,0 +1,1 @@
+"""Tools for models with exact zeros."""

@@ -1,0 +1,1 @@
+"""Adds regularisation to a model that exists, and takes it out again."""

@@ -1,1 +1,0 @@
-"""Functions that act on a whole model or a whole run."""
