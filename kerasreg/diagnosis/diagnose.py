@@ -5,9 +5,8 @@ from typing import Any
 import keras
 
 from kerasreg._core import checks
-from kerasreg.diagnosis.advice import ModelFacts
 from kerasreg.diagnosis.curves import read_curves
-from kerasreg.diagnosis.model_facts import describe
+from kerasreg.diagnosis.model_facts import ModelFacts, describe
 from kerasreg.diagnosis.report import Diagnosis, build_diagnosis
 
 

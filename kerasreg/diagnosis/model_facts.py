@@ -1,5 +1,6 @@
 """Describes a model for the diagnosis."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,9 +9,25 @@ import keras
 from kerasreg._core.anatomy import has_graph, kernels, takes_training, walk
 from kerasreg._core.scopes import intercepted, preserved_generators
 from kerasreg._core.tensors import Tensor
-from kerasreg.diagnosis.advice import ModelFacts
 from kerasreg.layers._parts.kinds import DROPCONNECTS, is_random, ramping_layers
 from kerasreg.layers._parts.layer_penalty import LayerPenalty
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFacts:
+    """The little that advice needs to know of a model. The defaults stand for an unseen one."""
+
+    rewritable: bool = True
+    has_hidden_layer: bool = True
+    dropout: float = 0.0
+    dropconnect: float = 0.0
+    penalized: bool = False
+    recurrent: bool = False
+    classifies_images: bool = False
+    widest: tuple[str, int] | None = None
+    # The epoch by which any KL ramp is over.
+    ramp_end: int = 0
+    faults: tuple[str, ...] = ()
 
 
 def describe(model: keras.Model, inputs: Any = None) -> ModelFacts:

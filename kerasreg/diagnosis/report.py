@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from kerasreg.diagnosis import html, plot
-from kerasreg.diagnosis.advice import ModelFacts, advise
+from kerasreg.diagnosis.advice import advise
 from kerasreg.diagnosis.curves import Curves
+from kerasreg.diagnosis.model_facts import ModelFacts
 from kerasreg.diagnosis.rules import Verdict, judge
 
 

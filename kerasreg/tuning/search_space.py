@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kerasreg.diagnosis.advice import ModelFacts
+from kerasreg.diagnosis.model_facts import ModelFacts
 
 # Sensible single remedies and one mix, tried before the sampler has anything to learn from.
 _OPENING_MOVES: tuple[dict[str, Any], ...] = (
