@@ -19,6 +19,8 @@ class ModelFacts:
 
     rewritable: bool = True
     has_hidden_layer: bool = True
+    # Whether training runs with noise that inference lacks. None for an unseen model.
+    is_noisy: bool | None = None
     dropout: float = 0.0
     dropconnect: float = 0.0
     penalized: bool = False
@@ -43,6 +45,7 @@ def describe(model: keras.Model, inputs: Any = None) -> ModelFacts:
     return ModelFacts(
         rewritable=rewritable,
         has_hidden_layer=len(weighted) > 1,
+        is_noisy=any(map(is_random, parts)),
         dropout=max((p.rate for p in parts if isinstance(p, keras.layers.Dropout)), default=0.0),
         dropconnect=max((p.rate for p in parts if isinstance(p, DROPCONNECTS)), default=0.0),
         penalized=any(not isinstance(penalty, LayerPenalty) for penalty in penalties),
