@@ -1,35 +1,66 @@
-"""Learning curves, read from the logs of a run."""
+"""Learning curves, and which of a run's logged values make them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from kerasreg._core import checks
-
-_PENALTY_FREE = ("train_data_loss", "val_data_loss", "val_calibrated_loss")
-# Metrics that depend on how classes are ranked, not on how confident the model is.
-_RANKING_METRICS = ("accuracy", "acc", "auc")
+PENALTY_FREE = ("train_data_loss", "val_data_loss", "val_calibrated_loss")
+# Metrics that depend on how classes are ranked, not on how confident the model is. AUC comes
+# first, because with a rare class accuracy barely moves.
+_SCORES = ({"auc", "auroc"}, {"accuracy", "acc"})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Curves:
-    """Losses at the epochs that were validated. An unknown curve is None."""
+    """Values at each validation. An unknown curve is None."""
 
     epochs: np.ndarray
     train: np.ndarray | None
     val: np.ndarray | None
+    # Whether both losses were measured in inference mode, without penalties.
     like_for_like: bool = False
     calibrated: np.ndarray | None = None
+    # Validation accuracy or AUC, and the same on the training data.
     ranking: np.ndarray | None = None
     ranking_name: str | None = None
+    train_ranking: np.ndarray | None = None
+    learning_rate: np.ndarray | None = None
+    # Only where validation does not keep to the ends of epochs.
+    steps: np.ndarray | None = None
+    # False where no training loss was logged, and `train` is interpolated.
+    train_logged: np.ndarray | None = None
+    # The first epoch's training loss, which may precede the first validation.
+    first_train: float | None = None
+    from_keras: bool = True
 
     def where(self, keep: np.ndarray) -> "Curves":
         arrays: dict[str, Any] = {
             name: value[keep] for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
         return dataclasses.replace(self, **arrays)
+
+    @property
+    def unit(self) -> str:
+        return "epoch" if self.steps is None else "step"
+
+    @property
+    def times(self) -> np.ndarray:
+        """The steps, or the epochs counted from one, as text and pictures show them."""
+        return self.epochs + 1 if self.steps is None else self.steps
+
+    @property
+    def gap(self) -> float | None:
+        """Validation minus training loss at the end, where both are finite."""
+        if self.train is None or self.val is None or not len(self.epochs):
+            return None
+        gap = float(self.val[-1]) - float(self.train[-1])
+        return gap if math.isfinite(gap) else None
+
+    def when(self, index: int) -> str:
+        return f"{self.unit} {self.times[index]}"
 
 
 def loss_keys(logs: Mapping[str, Any]) -> tuple[str, str]:
@@ -38,89 +69,49 @@ def loss_keys(logs: Mapping[str, Any]) -> tuple[str, str]:
     return ("train_data_loss", "val_data_loss") if is_measured else ("loss", "val_loss")
 
 
+def score_key(keys: Iterable[str]) -> str | None:
+    """The key of the validation AUC or accuracy, if there is one."""
+    words = {key: set(key.lower().split("_")) for key in keys if key.startswith("val_")}
+    for names in _SCORES:
+        found = [key for key in words if words[key] & names and "loss" not in words[key]]
+        if found:
+            # Plain accuracy before top-5 accuracy.
+            return min(found, key=lambda key: "top" in key)
+    return None
+
+
 def read_curves(
-    logs: Mapping[str, Any],
-    epochs: Sequence[int] | None = None,
-    validation_freq: int | None = None,
-    with_penalties: bool = False,
+    logs: Mapping[str, Any], epochs: Sequence[int], with_penalties: bool = False
 ) -> Curves:
-    """Curves from a dict of lists or a data frame, in which validation may skip epochs.
+    """Curves from columns under Keras's names, with one value for each of `epochs`.
 
     `with_penalties` is for variational models, which trade data loss for their KL term by design.
     """
-    if with_penalties:
-        logs = {key: logs[key] for key in logs if key not in _PENALTY_FREE}
-    train_key, val_key = loss_keys(logs)
-    train, val = _column(logs, train_key), _column(logs, val_key)
-    penalty = _column(logs, "penalty")
-    if val_key == "val_loss" and "val_data_loss" in logs and penalty is not None:
+    columns = {key: np.asarray(values, dtype=float) for key, values in logs.items()}
+    is_sound = np.isfinite(columns.get("val_loss", columns.get("loss", 0.0)))
+    for key in PENALTY_FREE:
+        # The callback may stop measuring in mid-run, which is no divergence.
+        if key in columns and (with_penalties or (np.isnan(columns[key]) & is_sound).any()):
+            del columns[key]
+    train_key, val_key = loss_keys(columns)
+    train, val = columns.get(train_key), columns.get(val_key)
+    if val_key == "val_loss" and "val_data_loss" in columns and "penalty" in columns:
         # Only the validation loss was measured without penalties, so take them off the other.
-        val, train = _column(logs, "val_data_loss"), None if train is None else train - penalty
-    if train is None and val is None:
-        raise ValueError(f"The history has neither 'loss' nor 'val_loss'. Keys: {list(logs)}")
-    length = max(len(curve) for curve in (train, val) if curve is not None)
-    numbers = _column(logs, "epoch") if epochs is None else np.asarray(epochs)
-    # A log that several runs were appended to restarts its count.
-    if numbers is None or len(numbers) != length or not np.all(np.diff(numbers) > 0):
-        numbers = np.arange(length)
-    numbers = numbers.astype(int)
-
-    trains_well = train is not None and bool(np.isfinite(train).all())
-    if val is not None and trains_well and np.isnan(val).all():
-        val = None  # CSVLogger writes a column of blanks when there is no validation.
-    rows = np.arange(length)
-    if val is not None:
-        rows = _validated_rows(val, numbers, trains_well, validation_freq)
-
-    def aligned(curve: np.ndarray | None) -> np.ndarray | None:
-        if curve is not None and len(curve) == length:
-            return curve[rows]
-        return curve if curve is not None and len(curve) == len(rows) else None
-
-    ranking_names = (
-        key
-        for key in logs
-        if str(key).startswith("val_") and any(word in _RANKING_METRICS for word in _words(key))
-    )
-    ranking_name = next(ranking_names, None)
+        val, train = columns["val_data_loss"], None if train is None else train - columns["penalty"]
+    score = score_key(columns)
     return Curves(
-        epochs=numbers[rows],
-        train=aligned(train),
-        val=aligned(val),
+        epochs=np.asarray(epochs, dtype=int),
+        train=train,
+        val=val,
         like_for_like=train_key == "train_data_loss",
-        calibrated=aligned(_column(logs, "val_calibrated_loss")),
-        ranking=aligned(_column(logs, ranking_name)),
-        ranking_name=ranking_name,
+        calibrated=columns.get("val_calibrated_loss"),
+        ranking=_as_share(columns[score]) if score else None,
+        ranking_name=score,
+        train_ranking=_as_share(columns.get(score.removeprefix("val_"))) if score else None,
+        learning_rate=columns.get("learning_rate"),
     )
 
 
-def _words(key: str) -> list[str]:
-    return key.lower().split("_")
-
-
-def _column(logs: Mapping[str, Any], key: str | None) -> np.ndarray | None:
-    if key is None or key not in logs:
-        return None
-    try:
-        return np.asarray(logs[key], dtype=float).reshape(len(logs[key]))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"'{key}' must hold one number per epoch: {error}") from error
-
-
-def _validated_rows(
-    val: np.ndarray, epochs: np.ndarray, trains_well: bool, validation_freq: int | None
-) -> np.ndarray:
-    if len(val) == len(epochs):
-        present = np.flatnonzero(~np.isnan(val))
-        has_gaps = len(present) > 0 and present[-1] >= len(present)
-        # Blanks between validations are skipped epochs. A run that breaks down stays NaN.
-        return present if has_gaps and trains_well else np.arange(len(val))
-    periods = range(2, len(epochs) + 1) if validation_freq is None else [validation_freq]
-    fitting = [p for p in periods if np.count_nonzero((epochs + 1) % p == 0) == len(val)]
-    # Of several, only one that validates the last epoch is a safe guess.
-    if len(fitting) > 1:
-        fitting = [p for p in fitting if (epochs[-1] + 1) % p == 0]
-    if len(fitting) != 1:
-        expected = f"the period that gives {len(val)} validations in {len(epochs)} epochs"
-        raise checks.invalid("validation_freq", expected, validation_freq)
-    return np.flatnonzero((epochs + 1) % fitting[0] == 0)
+def _as_share(score: np.ndarray | None) -> np.ndarray | None:
+    """Some logs hold accuracy in per cent."""
+    return score / 100 if score is not None and (score > 1.001).any() else score

@@ -1,35 +1,51 @@
 """Diagnoses a run that has finished."""
 
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from kerasreg._core import checks
-from kerasreg.diagnosis.curves import read_curves
+from kerasreg.diagnosis.logs.files import read_file
+from kerasreg.diagnosis.logs.reader import read_log
+from kerasreg.diagnosis.logs.skipped_epochs import check_frequency
+from kerasreg.diagnosis.logs.tables import as_table
 from kerasreg.diagnosis.model_facts import ModelFacts, describe
 from kerasreg.diagnosis.report import Diagnosis, build_diagnosis
 
 
 def diagnose(
-    history: Any, *, target_loss: float | None = None, validation_freq: int | None = None
+    history: Any,
+    *,
+    target_loss: float | None = None,
+    validation_freq: int | Sequence[int] | None = None,
 ) -> Diagnosis:
-    """Diagnoses a finished run from its losses.
+    """Diagnoses a finished run from its logs.
+
+    For example, `print(kerasreg.diagnose("training_log.csv"))` reports on what a `CSVLogger`
+    wrote, and `kerasreg.diagnose(history).verdict` is a word such as `"large_gap"`.
 
     Args:
-        history: What `fit` returned, a dict of lists or a data frame, with `loss` and `val_loss`.
-            A `History` also lets the advice take the model into account.
+        history: What `fit` returned, the path of a CSV or JSON log, a dict of lists, a list of
+            dicts or a data frame. Logs of Lightning and Hugging Face work too. A `History` also
+            lets the advice take the model into account.
         target_loss: A loss that the model should reach. Levelling off above it is underfitting.
-        validation_freq: As given to `fit`. Needed only where the lists' lengths leave it open.
+        validation_freq: As given to `fit`: a period, or a list of epochs. Needed only where a
+            history's lists differ in length, and their lengths leave it open.
     """
     if target_loss is not None:
         target_loss = checks.number("target_loss", target_loss)
-    validation_freq = checks.optional_integer("validation_freq", validation_freq)
+    frequency = check_frequency(validation_freq)
     facts, epochs = ModelFacts(), None
     if isinstance(history, keras.callbacks.History):
         if history.model is not None:
             facts = describe(history.model)
-        history, epochs = history.history, getattr(history, "epoch", None)
-    elif not (hasattr(history, "keys") and hasattr(history, "items")):
-        raise checks.invalid("history", "a History, a dict of lists or a data frame", type(history))
-    curves = read_curves(history, epochs, validation_freq, with_penalties=facts.ramp_end > 0)
-    return build_diagnosis(curves, facts, target_loss=target_loss)
+        table = as_table(history.history)._replace(nan_may_be_blank=False)
+        epochs = getattr(history, "epoch", None)
+    elif isinstance(history, str | os.PathLike):
+        table = read_file(history)
+    else:
+        table = as_table(history)
+    curves, notes = read_log(table, epochs, frequency, with_penalties=facts.ramp_end > 0)
+    return build_diagnosis(curves, facts, notes=notes, target_loss=target_loss)

@@ -1,7 +1,7 @@
 """The diagnosis that users read."""
 
 import dataclasses
-import math
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -9,21 +9,24 @@ from typing import Any
 import numpy as np
 
 from kerasreg.diagnosis import html, plot
-from kerasreg.diagnosis.advice import advise
+from kerasreg.diagnosis.advice import CHECK_SPLIT, advise
+from kerasreg.diagnosis.cautions import rate_cut, sets_differ
 from kerasreg.diagnosis.curves import Curves
 from kerasreg.diagnosis.model_facts import ModelFacts
-from kerasreg.diagnosis.rules import Verdict, judge
+from kerasreg.diagnosis.rules import judge
+from kerasreg.diagnosis.verdicts import Verdict
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis:
     """What happened in a run and what to try next. Print it, plot it or show it in a notebook.
 
-    Epochs are zero-based in attributes, and count from one in text and pictures.
+    Epochs are zero-based in attributes, and count from one in text and pictures. For example,
+    `kerasreg.diagnose(history).best_epoch` is 0 where the report says "epoch 1".
 
     Attributes:
-        verdict: Compares equal to `"overfitting"`, `"overconfident"`, `"underfitting"`,
-            `"still_improving"`, `"good_fit"`, `"diverged"` or `"inconclusive"`.
+        verdict: Compares equal to `"overfitting"`, `"overconfident"`, `"large_gap"`,
+            `"underfitting"`, `"still_improving"`, `"good_fit"`, `"diverged"` or `"inconclusive"`.
         evidence: The figures behind the verdict.
         best_epoch: The epoch that the callback chose, or the lowest validation loss of a history.
         onset_epoch: The epoch after which validation loss rose for good, or None.
@@ -33,6 +36,8 @@ class Diagnosis:
         advice: Steps to take, one a line, starting with any fault found in the model.
         notes: Steps that were skipped and why, and other cautions.
         curves: The curves that were judged.
+        best_step: The step of the lowest validation loss, where a log validates by steps.
+        onset_step: The step after which validation loss rose for good, in such a log.
     """
 
     verdict: Verdict
@@ -45,15 +50,25 @@ class Diagnosis:
     advice: str
     notes: tuple[str, ...]
     curves: Curves = dataclasses.field(compare=False)
+    best_step: int | None = None
+    onset_step: int | None = None
+    _is_noisy: bool | None = dataclasses.field(default=None, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the curves, ready for JSON."""
-        fields = {name: value for name, value in vars(self).items() if name != "curves"}
+        names = [field.name for field in dataclasses.fields(self) if field.compare]
+        fields = {name: getattr(self, name) for name in names}
         return {**fields, "verdict": self.verdict.value, "notes": list(self.notes)}
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the curves, gap, onset, best epoch and stop. Takes and returns Matplotlib axes."""
-        return plot.draw(self, ax)
+        times = self.curves.times
+        marks = {
+            "onset": self._onset,
+            "restored" if self.restored else "best": self._best,
+            "stop": int(times[-1]) if self.stop_reason and len(times) else None,
+        }
+        return plot.draw(self.curves, self.title, self.evidence, marks, ax)
 
     @property
     def title(self) -> str:
@@ -61,16 +76,12 @@ class Diagnosis:
 
     def rows(self) -> list[tuple[str, str]]:
         """The report's labelled lines."""
-        gap = None
-        if self.gap is not None:
-            gap = f"{self.gap:.4g} at the last epoch"
-            if not self.curves.like_for_like:
-                gap += " (training loss as logged, with dropout on)"
+        unit = self.curves.unit
         rows = [
             ("Evidence", self.evidence),
-            ("Best", None if self.restored else _ordinal(self.best_epoch)),
-            ("Onset", _ordinal(self.onset_epoch)),
-            ("Gap", gap),
+            ("Best", None if self.restored or self._best is None else f"{unit} {self._best}"),
+            ("Onset", None if self._onset is None else f"{unit} {self._onset}"),
+            ("Gap", self._describe_gap()),
             ("Stopped", self.stop_reason),
             ("Restored", self.restored),
             *[("Note", note) for note in self.notes],
@@ -79,18 +90,41 @@ class Diagnosis:
         return [(label, text) for label, text in rows if text]
 
     def __repr__(self) -> str:
-        lines = [
-            textwrap.fill(text, 100, initial_indent=f"  {label:<11}", subsequent_indent=" " * 13)
-            for label, text in self.rows()
-        ]
+        lines = [_wrap(label, text) for label, text in self.rows()]
         return "\n".join([f"Diagnosis: {self.title}", *lines])
 
     def _repr_html_(self) -> str:
-        return html.render(self)
+        return html.render(self.title, self.rows(), self.plot)
+
+    @property
+    def _best(self) -> int | None:
+        return _as_shown(self.best_epoch, self.best_step)
+
+    @property
+    def _onset(self) -> int | None:
+        return _as_shown(self.onset_epoch, self.onset_step)
+
+    def _describe_gap(self) -> str | None:
+        if self.gap is None:
+            return None
+        text = f"{self.gap:.4g} at {self.curves.when(-1)}"
+        if self.curves.like_for_like:
+            return text
+        noise = ", with dropout or other noise on" if self._is_noisy else ""
+        return f"{text} (training loss as logged{noise})"
 
 
-def _ordinal(epoch: int | None) -> str | None:
-    return None if epoch is None else f"epoch {epoch + 1}"
+def _wrap(label: str, text: str) -> str:
+    """Breaks no line inside a call in backticks, so that it can be copied."""
+    glued = re.sub(r"`[^`]+`", lambda call: call[0].replace(" ", "\0"), text)
+    wrapper = textwrap.TextWrapper(
+        100, f"  {label:<11}", " " * 13, break_long_words=False, break_on_hyphens=False
+    )
+    return wrapper.fill(glued).replace("\0", " ")
+
+
+def _as_shown(epoch: int | None, step: int | None) -> int | None:
+    return step if step is not None or epoch is None else epoch + 1
 
 
 def build_diagnosis(
@@ -108,23 +142,36 @@ def build_diagnosis(
     if len(judged.epochs) < len(curves.epochs):
         notes = [*notes, f"Epochs up to {facts.ramp_end} ramp up a KL penalty and are not judged."]
     finding = judge(judged, constant_loss, target_loss)
+    by_callback = best_epoch is not None or stop_reason is not None
+    best_step = None
     if best_epoch is None and judged.val is not None and np.isfinite(judged.val).any():
         lowest = np.argmin(np.where(np.isfinite(judged.val), judged.val, np.inf))
-        best_epoch = int(judged.epochs[lowest])
-    gap = math.nan
-    if curves.val is not None and curves.train is not None and len(curves.epochs):
-        gap = float(curves.val[-1]) - float(curves.train[-1])
-    epochs_run = int(curves.epochs.max(initial=-1)) + 1
-    steps = advise(finding, facts, epochs_run, calibrated=curves.calibrated is not None)
+        best_epoch, best_step = _epoch_and_step(judged, int(judged.times[lowest]))
+    onset_epoch, onset_step = _epoch_and_step(judged, finding.onset)
+    evidence = [finding.evidence, rate_cut(judged, finding.verdict)]
+    steps = advise(finding, facts, curves, by_callback)
+    difference = sets_differ(judged, finding.verdict, facts.is_noisy)
+    if difference:
+        notes = [*notes, difference]
+        steps = [CHECK_SPLIT] if finding.verdict is Verdict.GOOD_FIT else [CHECK_SPLIT, *steps]
     return Diagnosis(
         verdict=finding.verdict,
-        evidence=finding.evidence,
+        evidence=" ".join(filter(None, evidence)),
         best_epoch=best_epoch,
-        onset_epoch=finding.onset_epoch,
-        gap=gap if math.isfinite(gap) else None,
+        onset_epoch=onset_epoch,
+        gap=curves.gap,
         stop_reason=stop_reason,
         restored=restored,
         advice="\n".join([*facts.faults, *steps]),
         notes=tuple(notes),
         curves=curves,
+        best_step=best_step,
+        onset_step=onset_step,
+        _is_noisy=facts.is_noisy,
     )
+
+
+def _epoch_and_step(curves: Curves, time: int | None) -> tuple[int | None, int | None]:
+    if time is None:
+        return None, None
+    return int(curves.epochs[curves.times == time][0]), None if curves.steps is None else time

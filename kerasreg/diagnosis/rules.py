@@ -1,80 +1,44 @@
-"""The rules that turn curves into a verdict. Printed epochs count from one."""
+"""The rules that turn curves into a verdict. `judge` tries them in order."""
 
 import dataclasses
-import enum
 import math
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from kerasreg.diagnosis.curves import Curves
+from kerasreg.diagnosis.trend import MATERIAL_RISE, Trend
+from kerasreg.diagnosis.verdicts import Finding, Verdict, unsure
 
 MIN_EPOCHS = 5
-MATERIAL_RISE = 0.04
-MATERIAL_FALL = 0.01
-NOISE_MULTIPLE = 3.0
-TOO_NOISY = 0.05
-NEAR_CONSTANT = 0.9
 EXPLOSION = 2.0
-
-
-class Verdict(enum.StrEnum):
-    OVERFITTING = "overfitting"
-    OVERCONFIDENT = "overconfident"
-    UNDERFITTING = "underfitting"
-    STILL_IMPROVING = "still_improving"
-    GOOD_FIT = "good_fit"
-    DIVERGED = "diverged"
-    INCONCLUSIVE = "inconclusive"
-
-
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    verdict: Verdict
-    evidence: str
-    onset_epoch: int | None = None
-    # What would settle an inconclusive run.
-    remedy: str | None = None
+NEAR_CONSTANT = 0.9
+# A large gap is this share of the validation loss, which is then 1.5 times the training loss,
+WIDE = 1 / 3
+# and this share of how far training loss has fallen. Or it is this much accuracy or AUC.
+NOT_TINY = 0.1
+WIDE_SCORE = 0.1
+# Validation loss that falls by less in the last quarter of a run will not close such a gap.
+CREEP = 0.1
+STILL_SCORE = 0.02
+TOO_NOISY = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
-class _Trend:
-    """A curve's running median, and how far chance alone moves it."""
+class _Run:
+    """The finite part of the curves, with their trends."""
 
-    smooth: np.ndarray
-    window: int
-    jitter: float
-    margin: float
-
-    @classmethod
-    def of(cls, curve: np.ndarray) -> "_Trend":
-        window = min(2 * (len(curve) // 12) + 1, 15)
-        medians = np.median(sliding_window_view(curve, window), axis=1)
-        # Second differences cancel a steady trend; for white noise their median size is 1.65 sd.
-        recent = curve[-max(len(curve) * 2 // 3, 12) :]
-        jitter = float(np.median(np.abs(np.diff(recent, 2)))) / 1.65
-        margin = NOISE_MULTIPLE * jitter * min(1.0, 1.5 / math.sqrt(window))
-        return cls(np.pad(medians, window // 2, mode="edge"), window, jitter, margin)
-
-    def exceeds(self, change: float, share: float) -> bool:
-        """Whether a change is more than chance and than `share` of the curve's lowest value."""
-        return bool(change > max(share * abs(self.smooth.min()), self.margin))
+    curves: Curves
+    val: Trend
+    train: Trend | None
+    score: Trend | None
+    train_score: Trend | None
+    # Where training loss began: what a constant prediction scores, or the first epoch's loss.
+    origin: float
 
     @property
-    def rise(self) -> float:
-        return float(self.smooth[-1] - self.smooth.min())
-
-    @property
-    def recent(self) -> int:
-        return max(len(self.smooth) // 4, 2)
-
-    @property
-    def recent_fall(self) -> float:
-        return float(self.smooth[-1 - self.recent] - self.smooth[-1])
-
-    @property
-    def is_falling(self) -> bool:
-        return self.exceeds(self.recent_fall, MATERIAL_FALL)
+    def levels(self) -> str:
+        text = f"Validation loss levelled off near {self.val.end:.3g}"
+        return text + (f", with training loss near {self.train.end:.3g}" if self.train else "")
 
 
 def judge(curves: Curves, constant_loss: float | None, target_loss: float | None) -> Finding:
@@ -82,118 +46,208 @@ def judge(curves: Curves, constant_loss: float | None, target_loss: float | None
     if diverged:
         return diverged
     if curves.val is None:
-        return _unsure("There is no validation loss.", "Give `fit` validation data.")
+        remedy = "Give `fit` validation data." if curves.from_keras else "Validate during training."
+        if curves.ranking is not None:
+            remedy = f"Log the validation loss beside {curves.ranking_name}."
+        return unsure("There is no validation loss.", remedy)
     finite = np.isfinite(curves.val) & np.isfinite(0 if curves.train is None else curves.train)
     if finite.sum() < MIN_EPOCHS:
-        evidence = f"{finite.sum()} validated epochs are too few to show a trend."
-        return _unsure(evidence, f"Train for at least {MIN_EPOCHS} validated epochs.")
+        return unsure(
+            f"A trend takes {MIN_EPOCHS} validations to show, and the run has {finite.sum()}.",
+            "Train for longer, or validate more often.",
+        )
     curves = curves.where(finite)
     assert curves.val is not None
-    val = _Trend.of(curves.val)
-    train = val if curves.train is None else _Trend.of(curves.train)
-    levels = f"Validation loss levelled off at {val.smooth[-1]:.4g}"
-    if curves.train is not None:
-        levels += f" and training loss ended at {train.smooth[-1]:.4g}"
-    # Dropout inflates the logged training loss, so both losses must miss the reference.
-    shortfall = _shortfall(min(train.smooth[-1], val.smooth[-1]), constant_loss, target_loss)
-    is_stuck = shortfall is not None and not train.is_falling
-    if val.exceeds(val.rise, MATERIAL_RISE) and not is_stuck:
-        return _risen(curves, val)
-    if val.is_falling:
-        evidence = (
-            f"Validation loss fell from {val.smooth[-1 - val.recent]:.4g} to {val.smooth[-1]:.4g} "
-            f"since epoch {curves.epochs[-1 - val.recent] + 1}."
-        )
-        return Finding(Verdict.STILL_IMPROVING, evidence)
+    val, train = Trend.of(curves.val), Trend.if_known(curves.train)
+    starts = ((train or val).start, curves.first_train, constant_loss)
+    run = _Run(
+        curves,
+        val,
+        train,
+        score=Trend.if_known(curves.ranking),
+        train_score=Trend.if_known(curves.train_ranking),
+        origin=max(start for start in starts if start is not None),
+    )
+    shortfall = _shortfall(run, constant_loss, target_loss)
+    is_stuck = shortfall is not None and not (run.train or run.val).is_falling
+    turn = run.val.turn
+    if turn is not None and not is_stuck:
+        return _risen(run, turn)
+    gap = _large_gap(run)
+    if gap and shortfall is None:
+        return gap
+    # Coming down from a spike is no improvement.
+    if run.val.is_falling and run.val.rise <= WIDE * abs(run.val.end):
+        return Finding(Verdict.STILL_IMPROVING, f"{_recent_fall(run)}.")
     if shortfall is not None:
-        return Finding(Verdict.UNDERFITTING, f"{levels}, {shortfall}.")
-    return _level(curves.val, val, levels)
-
-
-def _shortfall(loss: float, constant_loss: float | None, target_loss: float | None) -> str | None:
-    if target_loss is not None and loss > target_loss:
-        return f"above the target of {target_loss:.4g}"
-    if constant_loss is not None and loss > NEAR_CONSTANT * constant_loss:
-        return f"while a constant prediction scores {constant_loss:.4g}"
-    return None
-
-
-def _unsure(evidence: str, remedy: str) -> Finding:
-    return Finding(Verdict.INCONCLUSIVE, evidence, remedy=remedy)
+        return Finding(Verdict.UNDERFITTING, f"{run.levels}, {shortfall}.")
+    return _level(run)
 
 
 def _divergence(curves: Curves) -> Finding | None:
     for name, curve in (("Training", curves.train), ("Validation", curves.val)):
         if curve is not None and len(curve) and not np.isfinite(curve[-1]):
-            first = max(np.flatnonzero(np.isfinite(curve)), default=-1) + 1
-            evidence = f"{name} loss has not been finite since epoch {curves.epochs[first] + 1}."
-            return Finding(Verdict.DIVERGED, evidence)
+            first = np.flatnonzero(np.isfinite(curve)).max(initial=-1) + 1
+            evidence = f"{name} loss has not been finite since {curves.when(first)}"
+            if name == "Validation" and first == 0 and curves.train is not None:
+                return Finding(
+                    Verdict.DIVERGED,
+                    f"{evidence}, though training loss is.",
+                    remedy="Check the validation data for NaN, and for labels out of range.",
+                )
+            return Finding(Verdict.DIVERGED, f"{evidence}.")
     if curves.train is None or len(curves.train) < 3:
         return None
-    start, end = curves.train[0], curves.train[-2:].min()
+    start, end = curves.train[: len(curves.train) // 10 + 1].max(), curves.train[-2:].min()
     if end - start > (EXPLOSION - 1) * abs(start) and end > 0:
-        return Finding(Verdict.DIVERGED, f"Training loss grew from {start:.4g} to {end:.4g}.")
+        return Finding(Verdict.DIVERGED, f"Training loss grew from {start:.3g} to {end:.3g}.")
     return None
 
 
-def _risen(curves: Curves, val: _Trend) -> Finding:
-    assert curves.val is not None
-    # The running median says roughly where the minimum is, and the raw curve exactly.
-    near = np.abs(np.arange(len(curves.val)) - val.smooth.argmin()) <= val.window // 2
-    turn = int(np.where(near, curves.val, np.inf).argmin())
-    onset = int(curves.epochs[turn])
-    evidence = (
-        f"Validation loss rose from {curves.val[turn]:.4g} at epoch {onset + 1} "
-        f"to {np.median(curves.val[-3:]):.4g}"
+def _shortfall(run: _Run, constant_loss: float | None, target_loss: float | None) -> str | None:
+    """Evidence that the model does not even fit its training data, if there is any."""
+    if _score_gap(run):
+        return None
+    # Dropout inflates the logged training loss, so both losses must miss the reference.
+    loss = min((run.train or run.val).end, run.val.end)
+    if target_loss is not None and loss > target_loss:
+        return f"above the target of {target_loss:.4g}"
+    if constant_loss is None:
+        return _guessing(run, loss) if target_loss is None else None
+    if loss > NEAR_CONSTANT * constant_loss:
+        return f"while a constant prediction scores {constant_loss:.4g}"
+    return None
+
+
+def _guessing(run: _Run, loss: float) -> str | None:
+    """Without the labels, a classifier's own logs can show that it does no better than a guess."""
+    score, name = run.score, run.curves.ranking_name or ""
+    if score is None:
+        for classes in range(2, 11):
+            ends = np.array([run.val.end, (run.train or run.val).end])
+            if np.allclose(ends, math.log(classes), rtol=0.005, atol=0):
+                return f"which is ln {classes}, the cross-entropy of a guess at {classes} classes"
+        return None
+    if abs(score.end - score.start) > max(STILL_SCORE, score.margin) or _loss_gap(run):
+        return None
+    if "acc" not in name.lower():
+        is_guess = score.end < 0.55
+    else:
+        # Always naming the commonest class, at this accuracy, costs at least this cross-entropy.
+        shares = np.clip([score.end, 1 - score.end], 1e-9, 1)
+        is_guess = score.end < 1 and loss > NEAR_CONSTANT * -shares @ np.log(shares)
+    return f"and {name} stayed near {score.end:.3g}" if is_guess else None
+
+
+def _loss_gap(run: _Run) -> bool:
+    if run.train is None:
+        return False
+    gap = run.val.end - run.train.end
+    learned = run.origin - run.train.end
+    return gap > max(WIDE * abs(run.val.end), NOT_TINY * learned, run.val.margin / 2)
+
+
+def _score_gap(run: _Run) -> str | None:
+    """Class weights and penalties can hide a gap in the losses, but not in accuracy or AUC."""
+    if run.score is None or run.train_score is None:
+        return None
+    if run.train_score.end - run.score.end <= max(WIDE_SCORE, run.score.margin / 2):
+        return None
+    name = run.curves.ranking_name
+    return f"{name} is {run.score.end:.3g}, against {run.train_score.end:.3g} in training"
+
+
+def _large_gap(run: _Run) -> Finding | None:
+    val, scores = run.val, _score_gap(run)
+    if not (scores or _loss_gap(run)):
+        return None
+    # Under class weights, validation loss can fall fast while the ranking gets no better.
+    score_is_flat = scores and run.score and -run.score.recent_fall < STILL_SCORE
+    if val.exceeds(val.recent_fall, CREEP) and not score_is_flat:
+        return None
+    evidence = f"Validation loss is near {val.end:.3g}"
+    if val.is_falling:
+        evidence = _recent_fall(run)
+    if run.train is not None:
+        evidence += f", while training loss is near {run.train.end:.3g}"
+    if scores and not _loss_gap(run):
+        return Finding(Verdict.LARGE_GAP, f"{scores}. {evidence}.")
+    return Finding(Verdict.LARGE_GAP, f"{evidence}; {scores}." if scores else f"{evidence}.")
+
+
+def _recent_fall(run: _Run) -> str:
+    val = run.val
+    return (
+        f"Validation loss fell from about {val.end + val.recent_fall:.4g} to {val.end:.4g} "
+        f"since {run.curves.when(-1 - val.recent)}"
     )
-    recovered = val.smooth[turn:].max() - val.smooth[-1]
-    if recovered > val.rise / 2 and val.exceeds(val.recent_fall, MATERIAL_RISE):
-        return _unsure(
-            f"{evidence}, but it is falling again, as in double descent.",
-            "Train longer, with more patience, to see where the second descent ends.",
-        )
-    if curves.train is not None:
-        train = _Trend.of(curves.train).smooth
-        if train[-1] - train[turn] > val.rise / 2:
-            return _unsure(
-                f"{evidence}, but training loss rose too, from {train[turn]:.4g} to "
-                f"{train[-1]:.4g}: training is unstable.",
+
+
+def _risen(run: _Run, turn: int) -> Finding:
+    val, train = run.val, run.train
+    rise = val.end - val.raw[turn]
+    evidence = (
+        f"Validation loss rose from {val.raw[turn]:.4g} at {run.curves.when(turn)} "
+        f"to about {val.end if val.window == 1 else np.median(val.raw[-3:]):.3g}"
+    )
+    training = ""
+    if train is not None:
+        if train.end - train.smooth[turn] > rise / 2:
+            return unsure(
+                f"{evidence}, but training loss rose too, to about {train.end:.3g}: "
+                "training is unstable.",
                 "Lower the learning rate.",
             )
-        evidence += f", while training loss went from {train[turn]:.4g} to {train[-1]:.4g}"
-    holds = _ranking_holds(curves, turn)
-    if holds:
-        return Finding(Verdict.OVERCONFIDENT, f"{evidence}; yet {holds}.", onset)
-    return Finding(Verdict.OVERFITTING, f"{evidence}.", onset)
+        training = f", while training loss went from {train.raw[turn]:.3g} to {train.raw[-1]:.3g}"
+    recovered = val.smooth[turn:].max() - val.end
+    if recovered > rise / 2 and val.exceeds(val.recent_fall, MATERIAL_RISE):
+        return unsure(
+            f"{evidence}, but it is falling again.", "Train longer, to see where it settles."
+        )
+    holds, ranking = _ranking(run, turn)
+    verdict = Verdict.OVERCONFIDENT if holds else Verdict.OVERFITTING
+    return Finding(verdict, f"{evidence}{training}{ranking}.", int(run.curves.times[turn]))
 
 
-def _ranking_holds(curves: Curves, turn: int) -> str | None:
-    """Evidence that the model lost only its calibration, if there is any."""
-    if curves.calibrated is not None and np.isfinite(curves.calibrated).all():
-        loss = _Trend.of(curves.calibrated).smooth
-        if loss[-1] <= loss[turn] * (1 + MATERIAL_RISE):
-            return f"after temperature scaling it went from {loss[turn]:.4g} to {loss[-1]:.4g}"
-    elif curves.ranking is not None and np.isfinite(curves.ranking).all():
-        score = _Trend.of(curves.ranking).smooth
-        if score[-1] >= score[turn] - MATERIAL_RISE * max(1 - score[turn], 0):
-            return f"{curves.ranking_name} went from {score[turn]:.4g} to {score[-1]:.4g}"
-    return None
+def _ranking(run: _Run, turn: int) -> tuple[bool, str]:
+    """Whether the model lost only its calibration, and the evidence either way."""
+    score, name = run.score, run.curves.ranking_name
+    if score is not None:
+        peak = score.smooth.max()
+        if peak - score.end > max(MATERIAL_RISE * (1 - peak), score.jitter):
+            end = min(score.end, score.raw[-1])
+            return False, f"; {name} fell from {score.raw.max():.3g} to {end:.3g}"
+    calibrated = Trend.if_known(run.curves.calibrated)
+    if calibrated is not None:
+        if calibrated.end > calibrated.smooth[turn] * (1 + MATERIAL_RISE):
+            return False, ""
+        return True, f"; yet after temperature scaling it held up, near {calibrated.end:.3g}"
+    if score is not None:
+        return True, f"; yet {name} held up, near {score.end:.3g}"
+    return False, ""
 
 
-def _level(curve: np.ndarray, val: _Trend, levels: str) -> Finding:
-    level = float(val.smooth[-1])
-    learned = float(curve[0] - level)
-    may_rise = val.rise > max(MATERIAL_RISE * abs(level), val.margin / 2)
-    if may_rise or val.jitter > TOO_NOISY * max(abs(level), learned / 4):
-        return _unsure(
-            f"Validation loss jumps by about {val.jitter:.2g} around {level:.4g}, "
+def _level(run: _Run) -> Finding:
+    val = run.val
+    learned = max(val.start, run.origin) - val.end
+    may_rise = val.rise > max(MATERIAL_RISE * abs(val.end), val.margin / 2, learned / 4)
+    if may_rise or val.jitter > TOO_NOISY * max(abs(val.end), learned / 2):
+        return unsure(
+            f"Validation loss jumps by about {val.jitter:.2g} around {val.end:.3g}, "
             "which could hide a trend.",
-            "Use more validation data or a lower learning rate.",
+            "Lower the learning rate, or validate on more examples.",
         )
-    if not val.exceeds(learned, MATERIAL_RISE):
-        return _unsure(
-            f"{levels}, about where validation began: the model had already converged, "
+    # The first epoch may do all the learning, and validation then starts at its plateau.
+    began_high = run.train is not None and run.train.exceeds(run.origin - run.train.end, NOT_TINY)
+    if not val.exceeds(learned if began_high else val.start - val.end, MATERIAL_RISE):
+        return unsure(
+            f"{run.levels}, about where validation began: the model had already converged, "
             "or it learned nothing that carries over.",
-            "Pass `target_loss`, or give `EarlyStopping` validation data, for a reference.",
+            "Pass `target_loss`, the loss that the model should reach, to tell which.",
         )
-    return Finding(Verdict.GOOD_FIT, f"{levels}; no lasting rise followed the minimum.")
+    evidence = f"{run.levels}; no lasting rise stands out from the noise."
+    if run.train is not None:
+        gap, fall = val.end - run.train.end, run.origin - run.train.end
+        if WIDE * abs(val.end) < gap <= NOT_TINY * fall:
+            evidence += f" The gap is small beside the fall from {run.origin:.3g}."
+    return Finding(Verdict.GOOD_FIT, evidence)
