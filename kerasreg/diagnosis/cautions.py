@@ -3,7 +3,7 @@
 import numpy as np
 
 from kerasreg.diagnosis.curves import Curves
-from kerasreg.diagnosis.rules import WIDE
+from kerasreg.diagnosis.rules.gap import WIDE
 from kerasreg.diagnosis.verdicts import Verdict
 
 _LEVEL = (Verdict.LARGE_GAP, Verdict.UNDERFITTING, Verdict.GOOD_FIT)
@@ -46,7 +46,7 @@ def sets_differ(curves: Curves, verdict: Verdict, is_noisy: bool | None) -> str 
             )
     sees_start = curves.epochs[0] == 0 and (curves.train_logged is None or curves.train_logged[0])
     lasts = np.median(gaps[-3:]) > WIDE * np.median(sizes[-3:])
-    if sees_start and lasts and gaps[:3].min() > min(gaps[-1] / 2, WIDE * sizes[0]) > 0:
+    if sees_start and lasts and gaps[:3].min() > min(0.8 * gaps[-1], WIDE * sizes[0]) > 0:
         losses = f"{curves.val[0]:.3g} against {curves.train[0]:.3g}"
         return f"{_DIFFER}: the gap is there from the first epoch, {losses}."
     return None

@@ -32,7 +32,7 @@ class Curves:
     steps: np.ndarray | None = None
     # False where no training loss was logged, and `train` is interpolated.
     train_logged: np.ndarray | None = None
-    # The first epoch's training loss, which may precede the first validation.
+    # Training loss as first logged, which may be before the first validation.
     first_train: float | None = None
     from_keras: bool = True
 
@@ -109,7 +109,14 @@ def read_curves(
         ranking_name=score,
         train_ranking=_as_share(columns.get(score.removeprefix("val_"))) if score else None,
         learning_rate=columns.get("learning_rate"),
+        first_train=_first_logged(columns),
     )
+
+
+def _first_logged(columns: dict[str, np.ndarray]) -> float | None:
+    """The mean over the first epoch's batches, which is nearer the start than any later measure."""
+    losses = columns.get("loss", np.empty(0))[:1] - columns.get("penalty", np.zeros(1))[:1]
+    return float(losses[0]) if len(losses) and np.isfinite(losses[0]) else None
 
 
 def _as_share(score: np.ndarray | None) -> np.ndarray | None:

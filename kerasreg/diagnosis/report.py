@@ -13,7 +13,7 @@ from kerasreg.diagnosis.advice import CHECK_SPLIT, advise
 from kerasreg.diagnosis.cautions import rate_cut, sets_differ
 from kerasreg.diagnosis.curves import Curves
 from kerasreg.diagnosis.model_facts import ModelFacts
-from kerasreg.diagnosis.rules import judge
+from kerasreg.diagnosis.rules.judge import judge
 from kerasreg.diagnosis.verdicts import Verdict
 
 

@@ -38,6 +38,14 @@ CASES = {
         {"loss": settles(0.06, 0.03), "val_loss": settles(0.06, 0.035), "val_acc": T * 0 + 0.985},
         "good_fit",
     ),
+    "high accuracy under label smoothing": (
+        {"loss": settles(0.9, 0.55), "val_loss": settles(0.7, 0.56), "val_acc": T * 0 + 0.975},
+        "good_fit",
+    ),
+    "a little memorised, and still at chance": (
+        {"loss": settles(0.8, 0.6), "val_loss": T * 0 + 0.7, "val_acc": T * 0 + 0.5},
+        "underfitting",
+    ),
     "accuracy peaks early": (
         {
             "loss": MEMORISES,
@@ -96,6 +104,21 @@ def test_a_constant_does_not_call_a_model_that_ranks_its_training_data_underfit(
     assert build_diagnosis(curves, ModelFacts(), constant_loss=0.3).verdict == "large_gap"
 
 
+@pytest.mark.parametrize(
+    ("reference", "verdict"),
+    [
+        ({}, "inconclusive"),
+        ({"target_loss": 0.6}, "good_fit"),
+        ({"constant_loss": 2.3}, "good_fit"),
+        ({"constant_loss": 0.5}, "large_gap"),
+        ({"constant_loss": 0.41}, "underfitting"),
+    ],
+)
+def test_a_reference_settles_a_run_that_never_moved(reference, verdict):
+    curves = read_curves({"loss": T * 0 + 0.4, "val_loss": T * 0 + 0.5}, T)
+    assert build_diagnosis(curves, ModelFacts(), **reference).verdict == verdict
+
+
 def test_a_frozen_run_names_its_learning_rate_and_gets_the_remedies():
     logs = {"loss": settles(0.6, 0.14), "val_loss": settles(0.5, 0.31)}
     frozen = diagnose({**logs, "learning_rate": 1e-3 * 0.1 ** (T // 10)})
@@ -125,6 +148,8 @@ def test_skipping_early_validations_does_not_shrink_what_was_learned():
         ({"loss": settles(1, 0.2), "val_loss": settles(1.6, 0.8)}, True),
         ({"loss": settles(1, 0.2), "val_loss": settles(0.9, 0.8)}, False),
         ({"train_data_loss": settles(1, 0.5), "val_data_loss": settles(1, 0.3)}, True),
+        # One epoch can fit a small training set this much better.
+        ({"train_data_loss": settles(0.28, 0.01), "val_data_loss": settles(0.38, 0.17)}, False),
         # Dropout explains this one.
         ({"loss": settles(1, 0.5), "val_loss": settles(1, 0.3)}, False),
     ],

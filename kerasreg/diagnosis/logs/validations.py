@@ -7,7 +7,7 @@ import numpy as np
 from kerasreg.diagnosis.curves import Curves, read_curves
 from kerasreg.diagnosis.logs.blanks import Numbers
 from kerasreg.diagnosis.logs.timeline import Timeline, in_time, logged_rows
-from kerasreg.diagnosis.rules import MIN_EPOCHS
+from kerasreg.diagnosis.rules.judge import MIN_EPOCHS
 
 
 def summarise(numbers: Numbers, timeline: Timeline, with_penalties: bool) -> Curves:
@@ -33,13 +33,14 @@ def summarise(numbers: Numbers, timeline: Timeline, with_penalties: bool) -> Cur
         columns["loss"] = np.ma.masked_array(np.where(train_logged, train.data, between))
     filled = {key: values.filled(np.nan) for key, values in columns.items()}
     epochs = timeline.epochs[points] if "epoch" in numbers or not by_step else range(len(points))
+    curves = read_curves(filled, list(epochs), with_penalties=with_penalties)
+    steps = timeline.steps if by_step else None
+    first_train = None if by_step else _first_train(numbers, timeline)
     return dataclasses.replace(
-        read_curves(filled, list(epochs), with_penalties=with_penalties),
-        steps=timeline.steps[points].astype(int)
-        if by_step and timeline.steps is not None
-        else None,
+        curves,
+        steps=None if steps is None else steps[points].astype(int),
         train_logged=train_logged,
-        first_train=None if by_step else _first_train(numbers, timeline),
+        first_train=curves.first_train if first_train is None else first_train,
         from_keras="step" not in numbers,
     )
 

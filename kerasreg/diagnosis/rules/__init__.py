@@ -1,0 +1,1 @@
+"""From curves to a verdict. `judge.py` tries the rules in order."""
