@@ -111,7 +111,8 @@ class Diagnosis:
         if self.curves.like_for_like:
             return text
         noise = ", with dropout or other noise on" if self._is_noisy else ""
-        return f"{text} (training loss as logged{noise})"
+        is_stale = self.curves.train_logged is not None and not self.curves.train_logged[-1]
+        return f"{text} (training loss as {'last ' if is_stale else ''}logged{noise})"
 
 
 def _wrap(label: str, text: str) -> str:

@@ -215,6 +215,7 @@ def test_a_test_loss_stands_in_for_validation_and_says_so(read):
         (HEADER, "no value"),
         ("a,b\n1,2\n", "neither 'loss' nor 'val_loss'"),
         ("Epoch 1/2\n5/5 - 1s - loss: 0.5 - val_loss: 0.6\n", "in a header"),
+        pytest.param("loss " * 30_000, "in a header", id="one long line"),
         (pickle.dumps(HISTORY), "pickle"),
         (json.dumps(HISTORY)[:-9], "not valid JSON"),
         (json.dumps({"a": HISTORY, "b": HISTORY}), "several losses.*a/val_loss.*b/val_loss"),
@@ -235,3 +236,10 @@ def test_a_file_over_the_limit_is_refused(tmp_path):
         file.truncate(files.MAX_MEGABYTES * 10**6 + 1)
     with pytest.raises(ValueError, match="over the limit of 50 MB"):
         diagnose(tmp_path / "huge.csv")
+
+
+def test_training_loss_logged_less_often_than_validation():
+    diagnosis = diagnose({**HISTORY, "loss": [x if t % 5 == 2 else None for t, x in zip(T, LOSS)]})
+    assert diagnosis.gap == pytest.approx(VAL[19] - LOSS[17])
+    assert "as last logged" in dict(diagnosis.rows())["Gap"]
+    np.testing.assert_array_equal(diagnosis.plot().lines[0].get_ydata(), LOSS[2::5])

@@ -12,6 +12,8 @@ from kerasreg.diagnosis.logs.tables import Table
 
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 100
+# Characters in a header. Splitting a longer line into names would take seconds.
+_LONGEST = 100_000
 _NUMBER = re.compile(r"\s*[-+]?(\.?\d|(nan|inf)\b)", re.IGNORECASE)
 _Block = tuple[list[str], list[list[str]]]
 
@@ -42,7 +44,9 @@ def read_delimited(text: str) -> Table:
 
 def _find_header(lines: list[str]) -> int:
     """The first line that names a loss and has numbers below it. A title may name a loss too."""
-    named = [index for index, line in enumerate(lines) if _names_loss(line)]
+    named = [
+        index for index, line in enumerate(lines) if len(line) < _LONGEST and _names_loss(line)
+    ]
     if not named:
         raise ValueError(
             "The file has neither 'loss' nor 'val_loss' in a header such as "
