@@ -1,4 +1,4 @@
-"""What can be known of a model's compiled loss, in NumPy terms."""
+"""What can be known of a model's compiled loss."""
 
 import dataclasses
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasreg._core import keras_internals
 from kerasreg._core.anatomy import is_stock, leaves
 
 _KINDS = {
@@ -20,7 +21,6 @@ _KINDS = {
     keras.losses.MeanAbsoluteError: "absolute",
     keras.losses.mean_absolute_error: "absolute",
 }
-_MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,22 +29,25 @@ class CompiledLoss:
     from_logits: bool = False
     label_smoothing: float = 0.0
     ignore_class: int | None = None
-    reduction: str = "mean"
+    reduction: str | None = "mean"
 
     @classmethod
     def of(cls, model: keras.Model) -> "CompiledLoss | None":
-        """None unless the model's loss is the plain mean of one standard loss."""
+        """None unless the model's loss is one standard loss, as it comes."""
         losses = leaves(getattr(model, "loss", None))
         is_custom = not is_stock(type(model).compute_loss)
         if len(losses) != 1 or losses[0] is None or is_custom:
             return None
-        loss = keras.losses.get(losses[0])
+        if str(losses[0]).lower() in ("crossentropy", "ce"):
+            loss = keras_internals.chosen_cross_entropy(model)
+        else:
+            loss = keras.losses.get(losses[0])
         is_object = isinstance(loss, keras.losses.Loss)
-        kind = _KINDS.get(type(loss) if is_object else loss)
-        if kind is None or model.get_compile_config().get("loss_weights") is not None:
+        kind = next((name for key, name in _KINDS.items() if key in (loss, type(loss))), None)
+        if kind is None or keras_internals.has_loss_weights(model):
             return None
         config = loss.get_config() if is_object else {}
-        if config.get("reduction", "mean") not in _MEANS or config.get("axis", -1) != -1:
+        if config.get("axis", -1) != -1:
             return None
         return cls(
             kind, **{f.name: config[f.name] for f in dataclasses.fields(cls) if f.name in config}
@@ -71,49 +74,36 @@ class CompiledLoss:
                 f"but the model predicts classes 0 to {classes - 1}."
             )
 
-    def rows(
-        self, logits: np.ndarray, labels: np.ndarray, mask: np.ndarray, sample_weight: Any = None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-        """One batch as rows of logits, targets and weights, and its share of the loss's divisor."""
-        places, classes = logits.shape[:-1], logits.shape[-1]
-        counted = mask.reshape(-1).astype("float64")
-        logits = logits.reshape(-1, classes)
-        targets: np.ndarray
-        if self.kind == "sparse":
-            targets = labels.reshape(-1).astype("int64")
-            counted *= targets != self.ignore_class
-            targets = np.where(counted > 0, targets, 0)
-        else:
-            targets = labels.reshape(-1, classes).astype("float64")
-            share = 0.5 if self.kind == "binary" else 1 / classes
-            targets = targets * (1 - self.label_smoothing) + self.label_smoothing * share
-        weights = counted
-        if sample_weight is not None:
-            shape = (*sample_weight.shape, *[1] * len(places))[: len(places)]
-            weights = counted * np.broadcast_to(sample_weight.reshape(shape), places).reshape(-1)
-        divisor = float((weights if self.reduction == "mean_with_sample_weight" else counted).sum())
-        if self.kind == "binary":
-            # Each label is a two-class problem whose other logit is zero.
-            logits = np.stack([np.zeros(logits.size), logits.reshape(-1)], axis=1)
-            targets = np.stack([1 - targets.reshape(-1), targets.reshape(-1)], axis=1)
-            weights = np.repeat(weights / classes, classes)
-        return logits, targets, weights, divisor
-
-    def of_constant(self, labels: np.ndarray) -> float:
-        """The loss of the best prediction that ignores the inputs."""
+    def of_constant(self, labels: np.ndarray, weights: np.ndarray | None = None) -> float:
+        """The weighted mean loss of the best prediction that ignores the inputs."""
         labels = labels.reshape(len(labels), -1).astype("float64")
-        if self.kind == "squared":
-            return float(labels.var(axis=0).mean())
-        if self.kind == "absolute":
-            return float(np.abs(labels - np.median(labels, axis=0)).mean())
+        weights = np.ones(len(labels)) if weights is None else weights.reshape(-1)
         if self.kind == "sparse":
-            counts = np.unique(labels[labels != self.ignore_class], return_counts=True)[1]
+            kept = labels[:, 0] != self.ignore_class
+            counts = np.bincount(labels[kept, 0].astype(int), weights[kept])
             shares = counts / counts.sum()
         else:
-            shares = labels.mean(axis=0)
-            if self.kind == "binary":
-                shares = np.concatenate([shares, 1 - shares])
-            share = 0.5 if self.kind == "binary" else 1 / len(shares)
-            shares = shares * (1 - self.label_smoothing) + self.label_smoothing * share
+            shares = np.average(labels, axis=0, weights=weights)
+        if self.kind == "squared":
+            return float(np.average((labels - shares) ** 2, axis=0, weights=weights).mean())
+        if self.kind == "absolute":
+            errors = np.abs(labels - _weighted_medians(labels, weights))
+            return float(np.average(errors, axis=0, weights=weights).mean())
+        if self.kind == "binary":
+            shares = np.concatenate([shares, 1 - shares])
+        share = 0.5 if self.kind == "binary" else 1 / len(shares)
+        shares = shares * (1 - self.label_smoothing) + self.label_smoothing * share
         entropy = -float(shares[shares > 0] @ np.log(shares[shares > 0]))
         return entropy / labels.shape[1] if self.kind == "binary" else entropy
+
+
+def _weighted_medians(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    order = columns.argsort(axis=0)
+    middle = (weights[order].cumsum(axis=0) >= weights.sum() / 2).argmax(axis=0)
+    return np.take_along_axis(np.sort(columns, axis=0), middle[None], axis=0)[0]
+
+
+def is_summed(model: keras.Model) -> bool:
+    """Whether the loss adds up a batch's examples, and so grows with the batch size."""
+    losses = leaves(getattr(model, "loss", None))
+    return bool(losses) and all(getattr(loss, "reduction", None) == "sum" for loss in losses)

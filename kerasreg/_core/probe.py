@@ -24,6 +24,23 @@ class Probe(keras.Model):
         return self.function(inputs)
 
 
+class _Function(keras.Layer):
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        super().__init__(autocast=False, name="function")
+        self.function = function
+
+    def call(self, inputs: Any) -> Any:
+        return self.function(inputs)
+
+
+def abstract_call(function: Callable[[Any], Any], inputs: Any) -> Any:
+    """Runs the function on the shapes of `inputs`, which computes and changes nothing."""
+    specs = keras.tree.map_structure(
+        lambda x: None if x is None else keras.KerasTensor(tuple(x.shape), x.dtype), inputs
+    )
+    return _Function(function).compute_output_spec(specs)
+
+
 def gathered(x: Any) -> Any:
     """The tensor, whole on every device of a `keras.distribution`, so each process can read it."""
     distribution = keras.distribution.distribution()

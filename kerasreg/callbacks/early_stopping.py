@@ -1,41 +1,59 @@
-"""The callback, which coordinates the other modules of this package."""
+"""The callback as Keras and its users see it. `Supervision` does the work of each `fit`."""
 
+import copy
 import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
 
 from kerasreg import criteria
-from kerasreg._core import batches, checks
-from kerasreg._core.anatomy import fixed_batch_size
-from kerasreg._core.scopes import preserved_generators
+from kerasreg._core import checks
+from kerasreg.callbacks import arguments
+from kerasreg.callbacks.arguments import Rule
+from kerasreg.callbacks.checkpoint import checked_path, checkpoint_notes
+from kerasreg.callbacks.files import local_path
 from kerasreg.callbacks.monitor import missing_monitor, read_monitor, sign_of
-from kerasreg.callbacks.scoring.evaluation import Evaluation, describe_restored, uses_ema
-from kerasreg.callbacks.state.averaging import Weights
-from kerasreg.callbacks.state.backup import Backup
-from kerasreg.callbacks.state.run import Candidate, Run
-from kerasreg.diagnosis.curves import loss_keys
-from kerasreg.diagnosis.model_facts import describe
-from kerasreg.diagnosis.report import Diagnosis, build_diagnosis
-from kerasreg.layers._parts.kinds import ramping_layers
+from kerasreg.callbacks.scoring.averages import uses_ema
+from kerasreg.callbacks.scoring.evaluation import LOSS_MONITORS
+from kerasreg.callbacks.scoring.sources import Given
+from kerasreg.callbacks.selection import Validation
+from kerasreg.callbacks.state.contest import Outcome
+from kerasreg.callbacks.state.run import Run
+from kerasreg.callbacks.state.step_state import StepState
+from kerasreg.callbacks.stopping import Stopping
+from kerasreg.callbacks.summary import DataFacts, diagnose_run
+from kerasreg.callbacks.supervision import Supervision
+from kerasreg.diagnosis.report import Diagnosis
 
-Rule = Callable[..., bool]
 # The criteria know nothing of Keras, so they are registered here.
 for _name in criteria.__all__:
     keras.saving.register_keras_serializable("kerasreg")(getattr(criteria, _name))
 
+_OPTIONS = (
+    *("monitor", "min_delta", "patience", "verbose", "mode", "baseline", "restore_best_weights"),
+    *("start_from_epoch", "average_weights", "calibrate", "include_initial", "checkpoint"),
+    *("backup_dir", "validation_steps", "batch_size", "target_loss", "report"),
+)
+_DATA = ("validation_data", "train_data")
+
 
 @keras.saving.register_keras_serializable("kerasreg")
-class EarlyStopping(keras.callbacks.Callback):
+class EarlyStopping(keras.callbacks.EarlyStopping):
     """Stops training, restores the best weights and diagnoses the run.
 
-    With logs alone it replaces `keras.callbacks.EarlyStopping`. With `validation_data` it also
-    scores a running average of the weights, selects on the loss after temperature scaling
-    (Berta et al. 2025) and folds the temperature into the output layer. Training is not changed.
+    It replaces `keras.callbacks.EarlyStopping`. On `fit`'s validation data it also scores a running
+    average of the weights, selects on the loss after temperature scaling (Berta et al. 2025) and
+    folds the temperature into the output layer. Each score is checked against the one that Keras
+    logged, and the report names any step that was skipped.
+
+    ```python
+    stop = kerasreg.callbacks.EarlyStopping(checkpoint="best.keras")
+    model.fit(x, y, validation_split=0.2, epochs=200, verbose=0, callbacks=[stop])
+    ```
 
     Args:
         monitor: The logged value to watch.
@@ -48,22 +66,31 @@ class EarlyStopping(keras.callbacks.Callback):
         start_from_epoch: Earlier epochs do not count, unless the run ends before it.
         criterion: One or several rules from `kerasreg.criteria`, or functions
             `rule(train_loss, val_loss)`. Any of them can stop the run.
-        validation_data: Anything that `evaluate` takes. Turns on averaging and calibration.
-        train_data: Likewise. A fixed sample of it is scored to log the true `gap`, and to
-            recompute BatchNormalization statistics for averaged weights.
-        average_weights: `"auto"` averages where it can, `True` insists, `False` never does.
-        calibrate: Likewise, for temperature scaling.
+        validation_data: The data to score, as `evaluate` takes it. By default `fit`'s own. `False`
+            scores nothing, and chooses the weights from the logs alone.
+        train_data: The training data, by default `fit`'s own. A fixed sample of it is scored to log
+            the true `gap`, and to recompute BatchNormalization statistics for averaged weights.
+        average_weights: `"auto"` averages where it can. `True` raises an error where it cannot, and
+            `False` never averages.
+        calibrate: `"auto"` folds in a temperature where it can. `True` raises an error where it
+            cannot, and `False` never does.
         include_initial: Whether the starting weights compete, as epoch -1. For fine-tuning.
+        checkpoint: A `.keras` or `.weights.h5` path. Whenever the best changes, the model is
+            written there as it would be restored.
         backup_dir: Where to keep state for a `BackupAndRestore` resume. Emptied on success.
-        validation_steps: Score only this many batches. An endless stream needs it.
-        batch_size: Batch size for scoring arrays. By default 32 to 1024, by the examples' size.
+        validation_steps: Score only this many batches of `validation_data`. An endless stream
+            needs it.
+        batch_size: The batch size of the arrays given here, by default `fit`'s. Small batches are
+            scored several at a time, up to this many examples.
         target_loss: A loss that the model should reach. Levelling off above it is underfitting.
         report: Whether to print the diagnosis when `fit` ends.
 
     Attributes:
-        best: The best score. With `validation_data` and a loss monitor, it excludes penalties,
-            unless the model has variational dropout.
+        best: What `evaluate` gives for the monitor on the restored model. A loss is without
+            penalties, unless the model has variational dropout, and with `fit`'s class weights.
+            Where no data was scored, it is the logged value.
         best_epoch: Its zero-based epoch.
+        best_weights: Its weights.
         stopped_epoch: The zero-based epoch at which training was stopped, or 0.
         averaged: Whether the best weights are an average.
         temperature: The temperature folded in by `restore()`; 1 if none was.
@@ -74,7 +101,7 @@ class EarlyStopping(keras.callbacks.Callback):
         self,
         monitor: str = "val_loss",
         min_delta: float = 0,
-        patience: int | None = 10,
+        patience: float | None = 10,
         verbose: int = 0,
         mode: str = "auto",
         baseline: float | None = None,
@@ -87,278 +114,288 @@ class EarlyStopping(keras.callbacks.Callback):
         average_weights: bool | str = "auto",
         calibrate: bool | str = "auto",
         include_initial: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
         backup_dir: str | os.PathLike[str] | None = None,
         validation_steps: int | None = None,
         batch_size: int | None = None,
         target_loss: float | None = None,
         report: bool = True,
     ) -> None:
+        self._forget_run()
         super().__init__()
         if not isinstance(monitor, str):
             raise checks.invalid("monitor", "the name of a logged value", monitor)
         self.monitor = monitor
         self.min_delta = abs(checks.number("min_delta", min_delta))
-        self.patience = checks.optional_integer("patience", patience, minimum=0)
+        self.patience = arguments.patience(patience)
         self.verbose = int(checks.choice("verbose", verbose, (0, 1, 2)))
         self.mode = checks.choice("mode", mode, ("auto", "min", "max"))
         self.baseline = None if baseline is None else checks.number("baseline", baseline)
-        self.restore_best_weights = checks.flag("restore_best_weights", restore_best_weights)
-        self.start_from_epoch = checks.integer("start_from_epoch", start_from_epoch, minimum=0)
-        rules: Any = criterion if isinstance(criterion, list | tuple) else [criterion]
-        self.criterion = [] if criterion is None else list(rules)
-        if not all(callable(rule) and not isinstance(rule, type) for rule in self.criterion):
-            raise checks.invalid("criterion", "rules such as GeneralizationLoss(5)", criterion)
+        self.restore_best_weights = arguments.switch("restore_best_weights", restore_best_weights)
+        self.start_from_epoch = arguments.epoch_count("start_from_epoch", start_from_epoch)
+        self.criterion = arguments.rules(criterion)
+        self.validation_data = arguments.data(validation_data)
+        self.train_data = arguments.data(train_data)
         settings = ("auto", True, False)
         self.average_weights = checks.choice("average_weights", average_weights, settings)
         self.calibrate = checks.choice("calibrate", calibrate, settings)
         self.include_initial = checks.flag("include_initial", include_initial)
-        self.backup_dir = None if backup_dir is None else os.fspath(backup_dir)
+        self.checkpoint = checked_path(checkpoint)
+        self.backup_dir = local_path("backup_dir", backup_dir)
         self.validation_steps = checks.optional_integer("validation_steps", validation_steps)
         self.batch_size = checks.optional_integer("batch_size", batch_size)
         self.target_loss = (
             None if target_loss is None else checks.number("target_loss", target_loss)
         )
         self.report = checks.flag("report", report)
-        self.validation_data, self.train_data = validation_data, train_data
+
+    def _forget_run(self) -> None:
         self._run = Run()
+        # Set while `fit` runs, and after an interruption.
+        self._fit: Supervision | None = None
         self._interrupted: Run | None = None
-        self._fitting = self._begun = False
-        self._evaluation: Evaluation | None = None
-        self._validated_weights: Weights | None = None
-        self._restored: str | None = None
+        self._last_logs: dict[str, Any] | None = None
+        self._outcome: Outcome | None = None
+        self._is_restored = False
+        self._data_facts = DataFacts()
+        self._checkpoint_notes: list[str] = []
         self._diagnosis: Diagnosis | None = None
         self.stopped_epoch, self.temperature = 0, 1.0
+        self.monitor_op: Any = None
 
     @property
     def best(self) -> float | None:
-        best = self._run.best
-        return None if best is None or math.isnan(best.score) else best.score
+        score = (self._outcome or self._run.best).score
+        return None if math.isnan(score) else score
+
+    @best.setter
+    def best(self, score: float | None) -> None:
+        score = math.nan if score is None else float(score)
+        self._change_best(score=score)
+        for contest in self._run.contests:
+            contest.reference = score
 
     @property
     def best_epoch(self) -> int:
-        return self._run.best.epoch if self._run.best else 0
+        return self._run.best.epoch
+
+    @best_epoch.setter
+    def best_epoch(self, epoch: int) -> None:
+        self._change_best(epoch=epoch)
 
     @property
-    def best_weights(self) -> Weights | None:
-        return self._run.best.weights if self._run.best else None
+    def best_weights(self) -> Any:
+        return (self._outcome or self._run.best).weights
 
-    @property
-    def averaged(self) -> bool:
-        return bool(self._run.best and self._run.best.averaged)
+    @best_weights.setter
+    def best_weights(self, weights: Any) -> None:
+        self._change_best(weights=weights)
 
     @property
     def wait(self) -> int:
-        return self._run.progress.wait
+        contests = self._run.contests if self._stopping().waits_for_score else [self._run.by_logs]
+        return min(contest.wait for contest in contests)
+
+    @wait.setter
+    def wait(self, epochs: int) -> None:
+        self._run.by_logs.wait = self._run.by_score.wait = epochs
+
+    @property
+    def averaged(self) -> bool:
+        return self._run.best.averaged
 
     @property
     def diagnosis(self) -> Diagnosis | None:
-        if self._diagnosis is None and self._begun:
-            run, evaluation = self._run, self._evaluation
-            data = self.validation_data if evaluation else None
-            facts = describe(self.model, None if data is None else data.first().x)
-            self._diagnosis = build_diagnosis(
-                run.curves(),
-                dataclasses.replace(facts, ramp_end=run.ramp_end),
-                best_epoch=run.best.epoch if run.best else None,
-                stop_reason=run.stop_reason or ("interrupted" if self._fitting else None),
-                restored=self._restored,
-                notes=[*run.notes, *(evaluation.notes if evaluation else [])],
-                constant_loss=evaluation.constant_loss if evaluation else None,
-                target_loss=self.target_loss,
+        if self._diagnosis is None and (self._run.epochs or (self._fit and self._fit.has_begun)):
+            self._diagnosis = diagnose_run(
+                self.model,
+                self._run,
+                self._fit.data_facts if self._fit else self._data_facts,
+                self._outcome if self._is_restored else None,
+                self.monitor,
+                self.target_loss,
+                self._checkpoint_notes if self._is_restored else [],
             )
         return self._diagnosis
 
     def restore(self) -> None:
         """Puts the best weights in the model and calibrates them. Safe to repeat."""
-        best = self._run.best
-        if best is None:
+        if self.best_weights is None:
             raise RuntimeError("There are no weights to restore: `fit` has not run an epoch.")
-        self.model.set_weights(best.weights)
-        outcome = self._evaluation.finish() if self._evaluation else None
-        self.temperature = outcome.temperature if outcome else 1.0
-        self._restored = describe_restored(best, self.monitor, outcome)
-        self._diagnosis = None
+        if self._fit is not None:
+            self._fit.step_state.repair(self._fit.model)
+            self._settle(self._fit)
+        self.model.set_weights(self.best_weights)
+        self.temperature = self._outcome.temperature if self._outcome else 1.0
+        self._is_restored, self._diagnosis = True, None
+
+    def get_monitor_value(self, logs: Any) -> float | None:
+        """The monitored value, or None for an epoch that was not validated."""
+        logs, name = logs or {}, self.monitor
+        if name in LOSS_MONITORS and name not in logs:
+            name = "val_loss"
+        return read_monitor(name, logs, seen_before=self._run.has_logged_monitor)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._interrupted = self._run if self._fitting else None
-        self._evaluation = self._prepare_evaluation()
-        self._run = Run()
-        self._fitting, self._begun = True, False
-        self._restored = self._diagnosis = None
-        self.stopped_epoch, self.temperature = 0, 1.0
-
-    def set_model(self, model: keras.Model) -> None:
         # An interrupted run can be continued only on its own model.
-        self._fitting = self._fitting and model is self.model
-        super().set_model(model)
+        interrupted = self._run if self._fit and self._fit.model is self.model else None
+        self._forget_run()
+        self._interrupted = interrupted
+        self._supervision()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if not self._begun:
-            self._begin(epoch)
-        if self._run.stop_reason:
-            # The crash came after the decision to stop.
+        fit = self._begun(epoch)
+        self._record_late_keys()
+        fit.validation, fit.step_state = Validation(), StepState(self.model)
+        if fit.was_stopped:
             self.model.stop_training = True
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         # `SwapEMAWeights` validates other weights than those the epoch ends with.
-        if batch == 0 and self.monitor.startswith("val_") and uses_ema(self.model):
-            self._validated_weights = self.model.get_weights()
+        if batch == 0 and self._fit and self.monitor.startswith("val_") and uses_ema(self.model):
+            self._fit.validation.weights = self.model.get_weights()
+
+    def on_test_end(self, logs: Any = None) -> None:
+        if self._fit:
+            self._fit.validation.logs = dict(logs or {})
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        run, logs = self._run, {} if logs is None else logs
-        self._begun, self._diagnosis = True, None
-        if run.stop_reason:
+        fit, logs = self._begun(epoch), {} if logs is None else logs
+        run = self._run
+        if fit.was_stopped:
             return
-        measured = self._evaluation.measure(logs) if self._evaluation else None
+        self._outcome, self._diagnosis, self._is_restored = None, None, False
+        scored = fit.propose(run, epoch, logs)
         run.record(epoch, logs)
-        logged = measured
-        if measured is None:
-            logged = read_monitor(self.monitor, logs, seen_before=run.sign is not None)
+        self._last_logs = logs
+        logged = self.get_monitor_value(logs)
         if logged is not None:
-            self._judge(epoch, logs, logged, is_measured=measured is not None)
-        self._validated_weights = None
-        if self.backup_dir:
-            Backup(self.backup_dir).save(run)
+            self._set_direction()
+            run.has_logged_monitor = True
+            run.stop_reason = self._stopping().judge(
+                run,
+                logs,
+                float(logged),
+                lambda: scored[0] if scored else fit.validated(epoch),
+                scored,
+            )
+            if self.verbose and self.best_epoch == epoch and self.best is not None:
+                print(f"Epoch {epoch + 1}: best {self.monitor} so far, {self.best:.5g}")
+            if run.stop_reason:
+                self.stopped_epoch, self.model.stop_training = epoch, True
+        fit.validation = Validation()
+        fit.save(run)
 
     def on_train_end(self, logs: Any = None) -> None:
-        if not self._begun:
-            self._begin(self.params["epochs"])
-        run, self._fitting, self._diagnosis = self._run, False, None
+        epochs = (self.params or {}).get("epochs", 0)
+        fit, run = self._begun(epochs), self._run
+        self._record_late_keys()
+        if run.epochs and not run.has_logged_monitor:
+            self._fit = None
+            raise missing_monitor(self.monitor, run.logs[-1])
+        if run.epochs and self.best_weights is not None:
+            self._settle(fit)
+        self._fit, self._data_facts, self._diagnosis = None, fit.data_facts, None
         if not run.epochs:
             return
-        if run.sign is None:
-            raise missing_monitor(self.monitor, run.logs[-1])
         if run.stop_reason is None:
-            is_last = run.epochs[-1] + 1 >= (self.params or {}).get("epochs", 0)
+            is_last = run.epochs[-1] + 1 >= epochs
             run.stop_reason = "the last epoch was reached" if is_last else "by another callback"
-        if self.restore_best_weights and run.best:
+        if self.restore_best_weights and self.best_weights is not None:
             self.restore()
         run.average.weights = []
-        if self.backup_dir:
-            Backup(self.backup_dir).clear()
+        fit.finish()
         if self.report:
             print(self.diagnosis)
 
-    def _prepare_evaluation(self) -> Evaluation | None:
-        if self.validation_data is None:
-            for name in ("average_weights", "calibrate", "include_initial"):
-                if getattr(self, name) is True:
-                    raise ValueError(f"EarlyStopping needs `validation_data` for `{name}=True`.")
-            if self.train_data is None:
-                return None
-        batch_size = self.batch_size or fixed_batch_size(self.model)
-        # Kept as batches, because a generator can be read only once.
-        with preserved_generators():
-            if not isinstance(self.validation_data, batches.Batches | None):
-                self.validation_data = batches.read_all(
-                    "validation_data", self.validation_data, batch_size, self.validation_steps
-                )
-            if not isinstance(self.train_data, batches.Batches | None):
-                size = batches.sample_size(self.validation_data, batch_size)
-                self.train_data = batches.read_sample(
-                    "train_data", self.train_data, batch_size, size
-                )
-        return Evaluation(
-            self.model,
-            self.validation_data,
-            self.train_data,
-            self.monitor,
-            self.average_weights,
-            self.calibrate,
-        )
+    def _supervision(self) -> Supervision:
+        if self._fit is None:
+            options = {name: getattr(self, name) for name in _OPTIONS}
+            given = Given(
+                self.validation_data, self.train_data, self.validation_steps, self.batch_size
+            )
+            # A subclass's own value cannot be worked out for other weights.
+            is_plain = type(self).get_monitor_value is EarlyStopping.get_monitor_value
+            self._fit = Supervision(self.model, options, given, self.monitor if is_plain else None)
+        return self._fit
 
-    def _begin(self, epoch: int) -> None:
-        """Starts or resumes the run. Only now has `BackupAndRestore` loaded its weights."""
-        self._begun = True
-        interrupted, self._interrupted = self._interrupted, None
-        saved = Backup(self.backup_dir).load(epoch) if self.backup_dir else None
-        if saved is None and interrupted and epoch - 1 in interrupted.epochs[-2:]:
-            saved = interrupted
-        if saved and epoch > 0:
-            self._run = saved
-            self.stopped_epoch = saved.epochs[-1] if saved.stop_reason else 0
-            return
-        if epoch > 0:
-            note = f"The run began at epoch {epoch + 1} with no saved state of the earlier epochs."
-            self._run.notes.append(note)
-            if self.backup_dir:
-                warnings.warn(f"EarlyStopping: {note}", stacklevel=2)
-        if self.model.built:
-            # Unscored, the starting weights still beat a run that is NaN from its first epoch.
-            self._run.best = Candidate(self.model.get_weights(), epoch - 1)
-        if self.include_initial and self._evaluation and self._run.best:
-            score = self._evaluation.initial_score()
-            if score is None:
-                raise ValueError(
-                    f"`include_initial` cannot score '{self.monitor}' before training."
-                )
-            self._run.best.score = score
-            self._run.progress.update(self._sign() * score, self.min_delta, None)
+    def _begun(self, epoch: int) -> Supervision:
+        fit = self._supervision()
+        if not fit.has_begun:
+            interrupted, self._interrupted = self._interrupted, None
+            run = self._run = fit.begin(self, self._run, epoch, interrupted)
+            self.stopped_epoch = run.epochs[-1] if run.stop_reason else 0
+        return fit
 
-    def _sign(self) -> int:
+    def _settle(self, fit: Supervision) -> None:
+        """Works out the model to restore, while the data is at hand."""
+        run = self._run
+        self._outcome = self._outcome or fit.outcome(run)
+        fit.write_checkpoint(run, self._outcome)
+        self._checkpoint_notes = checkpoint_notes(fit.checkpoints, run, self._outcome.temperature)
+
+    def _record_late_keys(self) -> None:
+        """Callbacks after ours add to the same logs, as `ReduceLROnPlateau` adds its rate."""
+        if self._last_logs is not None:
+            self._run.record(self._run.epochs[-1], self._last_logs)
+            self._last_logs = None
+
+    def _set_direction(self) -> None:
         if self._run.sign is None:
             self._run.sign = sign_of(self.monitor, self.mode, self.model)
-        return self._run.sign
+        self.monitor_op = keras.ops.less if self._run.sign == 1 else keras.ops.greater
 
-    def _judge(self, epoch: int, logs: dict[str, Any], score: float, is_measured: bool) -> None:
-        run, model, sign = self._run, self.model, self._sign()
-        if any(layer.is_ramping for layer in ramping_layers(model)):
-            run.ramp_end = epoch + 1
-        is_warm_up = epoch < max(self.start_from_epoch, run.ramp_end)
-        if epoch < run.ramp_end and run.best:
-            # Scores under different shares of a KL penalty do not compare, so the newest wins.
-            run.best.score = math.nan if math.isfinite(score) else run.best.score
+    def _stopping(self) -> Stopping:
+        """Made afresh, because other callbacks may change these attributes during `fit`."""
+        return Stopping(
+            self.monitor,
+            self.min_delta,
+            self.patience,
+            self.baseline,
+            self.start_from_epoch,
+            self.criterion,
+            waits_for_score=self.restore_best_weights or self.checkpoint is not None,
+        )
 
-        if is_measured or run.is_new_best(score, is_warm_up):
-            validated = None if is_measured else self._validated_weights
-            live = Candidate(validated or model.get_weights(), epoch, score)
-            candidates = [] if live.has_nan else [live]
-            if candidates and is_measured and self._evaluation and epoch >= run.ramp_end:
-                candidates += self._evaluation.alternatives(live, run.average)
-            score = run.consider(candidates, is_warm_up)
-            if self.verbose and self.best_epoch == epoch:
-                print(f"Epoch {epoch + 1}: best {self.monitor} so far, {score:.5g}")
-        if not is_warm_up:
-            run.stop_reason = self._reason_to_stop(epoch, logs, sign * score)
-        if run.stop_reason:
-            self.stopped_epoch = epoch
-            model.stop_training = True
-
-    def _reason_to_stop(self, epoch: int, logs: dict[str, Any], cost: float) -> str | None:
-        progress = self._run.progress
-        baseline = None if self.baseline is None else self._sign() * self.baseline
-        improved = progress.update(cost, self.min_delta, baseline)
-        if self.criterion:
-            train_key, val_key = loss_keys(logs)
-            val_loss = read_monitor("val_loss", logs, seen_before=bool(progress.val_loss))
-            if val_loss is not None:
-                losses = float(logs.get(train_key, math.nan)), float(logs[val_key])
-                rule = progress.first_met(self.criterion, *losses)
-                if rule is not None:
-                    return f"epoch {epoch + 1}, by {getattr(rule, '__name__', rule)}"
-        if not improved and self.patience is not None and progress.wait >= self.patience and epoch:
-            return f"epoch {epoch + 1}, patience ({self.patience}) ran out for {self.monitor}"
-        return None
+    def _change_best(self, **changes: Any) -> None:
+        self._outcome = None
+        for contest in self._run.contests:
+            contest.best = dataclasses.replace(contest.best, **changes)
 
     def get_config(self) -> dict[str, Any]:
         """The arguments, without the data."""
-        names = (
-            *("monitor", "min_delta", "patience", "verbose", "mode", "baseline"),
-            *("restore_best_weights", "start_from_epoch", "average_weights", "calibrate"),
-            *("include_initial", "backup_dir", "validation_steps", "batch_size", "target_loss"),
-            "report",
-        )
         rules = keras.saving.serialize_keras_object(self.criterion)
-        return {**{name: getattr(self, name) for name in names}, "criterion": rules}
+        return {**{name: getattr(self, name) for name in _OPTIONS}, "criterion": rules}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         rules = keras.saving.deserialize_keras_object(config.get("criterion"))
         return cls(**{**config, "criterion": rules})
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy, such as a tuner makes, shares the data. It has no model and no past run."""
+        new = memo[id(self)] = object.__new__(type(self))
+        new.__setstate__(copy.deepcopy(self._settings(), memo))
+        new.validation_data, new.train_data = self.validation_data, self.train_data
+        return new
+
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the arguments: no data, weights or model."""
-        return {**self.get_config(), "criterion": self.criterion}
+        """A pickle holds the arguments and arrays, but no stream, weights or model."""
+        state = self._settings()
+        for name in _DATA:
+            data = getattr(self, name)
+            if isinstance(data, tuple | list | bool | None):
+                state[name] = data
+            else:
+                message = f"A pickled EarlyStopping leaves out the stream `{name}`, and uses fit's."
+                warnings.warn(message, stacklevel=2)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        EarlyStopping.__init__(self, **state)
+        EarlyStopping.__init__(self)
+        self.__dict__.update(state)
+
+    def _settings(self) -> dict[str, Any]:
+        """The arguments other than the data, and whatever attributes a subclass has added."""
+        ours = vars(EarlyStopping()).keys() - {*_OPTIONS, "criterion"}
+        return {name: value for name, value in vars(self).items() if name not in ours}

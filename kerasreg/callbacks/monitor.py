@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
 _HIGHER = {"accuracy", "acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "r2"}
 _LOWER = {
@@ -21,16 +22,19 @@ def missing_monitor(monitor: str, keys: Any) -> ValueError:
 
 def read_monitor(monitor: str, logs: Mapping[str, Any], seen_before: bool) -> float | None:
     """The monitored value, or None for an epoch that `validation_freq` skipped."""
-    if monitor in logs:
-        try:
-            return float(logs[monitor])
-        except TypeError as error:
-            raise ValueError(
-                f"'{monitor}' must be one number. Received: {logs[monitor]}"
-            ) from error
+    if logs.get(monitor) is not None:
+        return as_number(monitor, logs[monitor])
     if seen_before or (monitor.startswith("val_") and not _is_validated(logs)):
         return None
     raise missing_monitor(monitor, logs)
+
+
+def as_number(name: str, value: Any) -> float:
+    """A binary `F1Score` is logged with shape (1,)."""
+    array = keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
+    if array.size != 1:
+        raise ValueError(f"'{name}' must be one number. Received: {value}")
+    return float(array.item())
 
 
 def _is_validated(keys: Any) -> bool:

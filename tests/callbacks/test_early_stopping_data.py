@@ -34,7 +34,7 @@ class Recorder(keras.callbacks.Callback):
 class Jolt(keras.callbacks.Callback):
     """Harms the last epoch's weights, so that their average must win."""
 
-    def on_epoch_end(self, epoch, logs=None):
+    def on_epoch_begin(self, epoch, logs=None):
         if epoch == self.params["epochs"] - 1:
             self.model.layers[-1].bias.assign([6.0, 0, 0])
 
@@ -53,15 +53,16 @@ def cross_entropy(logits, labels):
 
 
 def test_it_restores_the_best_of_all_calibrated_epochs_and_averages(tmp_path):
-    model, recorder, stop = classifier(), Recorder(), EarlyStopping(validation_data=VAL)
+    model, recorder, stop = classifier(), Recorder(), EarlyStopping()
     history = fit(model, recorder, stop, epochs=12)
     options, average = [], recorder.weights[0]
     for t, live in enumerate(recorder.weights):
         average = [a + 4 / (t + 4) * (w - a) for a, w in zip(average, live)]
         for is_average, weights in enumerate((live, average)):
             logits = logits_of(weights, VAL[0])
+            lowest = 0.125 if (logits.argmax(axis=1) != VAL[1]).sum() >= 20 else 1
             best = optimize.minimize_scalar(
-                lambda t, z=logits: cross_entropy(z / t, VAL[1]), bounds=(1, 50), method="bounded"
+                lambda t, z=logits: cross_entropy(z / t, VAL[1]), bounds=(lowest, 50)
             )
             options.append((best.fun, t, bool(is_average), best.x))
     loss, epoch, averaged, temperature = min(options)
@@ -152,7 +153,7 @@ def test_calibration_of_a_masked_sequence_model():
 @pytest.mark.parametrize(
     ("head", "reason"),
     [
-        (lambda: [kl.Dense(3, kernel_initializer="zeros"), kl.ReLU(), kl.Softmax()], "not just"),
+        (lambda: [kl.Dense(3, "tanh", kernel_initializer="zeros"), kl.Softmax()], "not just"),
         (
             lambda: [
                 kl.Dense(3),
@@ -221,7 +222,8 @@ def test_the_gap_is_free_of_dropout_penalties_and_weight_scale(tmp_path):
 
 def test_train_data_alone_logs_the_gap():
     model, recorder = classifier(kl.Dense(48, "relu", kernel_regularizer="l2")), Recorder()
-    history = fit(model, recorder, EarlyStopping(train_data=TRAIN), epochs=2)
+    stop = EarlyStopping(validation_data=False, train_data=TRAIN)
+    history = fit(model, recorder, stop, epochs=2, val=(*VAL, np.full(120, 7.0)))
     train, val = (cross_entropy(logits_of(recorder.weights[-1], x), y) for x, y in (TRAIN, VAL))
     assert history["gap"][-1] == pytest.approx(val - train, abs=1e-5)
 
@@ -245,9 +247,7 @@ def test_training_is_bit_identical():
             kl.Dropout(0.3),
             kerasreg.layers.DropConnectDense(8, inference="gaussian", inference_samples=2),
         )
-        stop = EarlyStopping(
-            patience=None, restore_best_weights=False, validation_data=VAL, train_data=TRAIN
-        )
+        stop = EarlyStopping(patience=None, restore_best_weights=False)
         history = fit(model, *[stop] * attached, epochs=3, shuffle=True, batch_size=40)
         runs.append((model.get_weights(), history["loss"], history["val_loss"]))
     assert_same_weights(runs[0][0], runs[1][0])
@@ -384,7 +384,7 @@ def test_include_initial_keeps_a_model_that_fine_tuning_only_harms():
     before = model.get_weights()
     stop = EarlyStopping(patience=2, validation_data=VAL, include_initial=True, calibrate=False)
     history = fit(model, stop, train=(TRAIN[0], (TRAIN[1] + 1) % 3), batch_size=8)
-    assert (stop.best_epoch, len(history["loss"])) == (-1, 2)
+    assert (stop.best_epoch, len(history["loss"])) == (-1, 3)
     assert_same_weights(model.get_weights(), before)
 
 
@@ -395,6 +395,14 @@ def test_the_optimizers_moving_average_competes(swap):
     history = fit(model, *[make() for make in swap], stop)
     assert model.evaluate(*VAL, verbose=0) == pytest.approx(stop.best, rel=1e-5)
     assert stop.best <= min(history["val_loss"]) + 1e-6
+
+
+def test_an_average_keeps_a_constraint():
+    model = classifier(kl.Dense(48, "relu", kernel_constraint=keras.constraints.UnitNorm()))
+    stop = EarlyStopping(start_from_epoch=5)
+    fit(model, Jolt(), stop, epochs=6)
+    assert stop.averaged
+    np.testing.assert_allclose(np.linalg.norm(model.get_weights()[0], axis=0), 1, rtol=1e-5)
 
 
 def test_averaging_keeps_exact_zeros():
@@ -410,7 +418,7 @@ def test_averaging_keeps_exact_zeros():
     np.testing.assert_array_equal(model.get_weights()[0] == 0, live_zeros)
 
 
-@pytest.mark.parametrize("data", [None, VAL])
+@pytest.mark.parametrize("data", [False, None])
 def test_a_kl_ramp_is_not_overfitting(data):
     hidden = kerasreg.layers.VariationalDropoutDense(
         16, train_size=120, ramp_epochs=8, activation="relu"

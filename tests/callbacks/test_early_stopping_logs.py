@@ -111,7 +111,7 @@ def test_direction_of_a_multi_output_models_metrics():
 
 
 def test_validation_freq_initial_epoch_and_a_second_fit(capsys):
-    model, stop = classifier(), EarlyStopping(patience=2)
+    model, stop = classifier(), EarlyStopping(patience=2, validation_data=False)
     for start in (0, 40):
         with warnings.catch_warnings():
             warnings.filterwarnings("error", message=".*[Ee]arly ?[Ss]topping.*")
@@ -138,7 +138,7 @@ def test_validation_freq_initial_epoch_and_a_second_fit(capsys):
 )
 def test_with_keras_moving_average_the_scored_weights_come_back(swap, first):
     model = classifier(optimizer=keras.optimizers.Adam(0.05, use_ema=True, ema_momentum=0.8))
-    callbacks = [EarlyStopping(patience=2)]
+    callbacks = [EarlyStopping(patience=2, validation_data=False)]
     if swap is not None:
         callbacks.insert(first, keras.callbacks.SwapEMAWeights(swap_on_epoch=swap))
     history = model.fit(*TRAIN, validation_data=VAL, epochs=12, verbose=0, callbacks=callbacks)

@@ -34,7 +34,7 @@ class InterruptBatch(keras.callbacks.Callback):
             raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("data", [None, VAL])
+@pytest.mark.parametrize("data", [False, None])
 def test_ctrl_c_in_the_middle_of_an_epoch(data):
     model, stop = classifier(), EarlyStopping(validation_data=data)
     with pytest.raises(KeyboardInterrupt):
@@ -46,7 +46,7 @@ def test_ctrl_c_in_the_middle_of_an_epoch(data):
     assert stop.diagnosis.restored.startswith(f"epoch {stop.best_epoch + 1},")
 
 
-@pytest.mark.parametrize("data", [None, VAL])
+@pytest.mark.parametrize("data", [False, None])
 def test_divergence(data):
     model, stop = classifier(), EarlyStopping(patience=4, validation_data=data)
     schedule = keras.callbacks.LearningRateScheduler(lambda e, lr: float("nan") if e > 1 else lr)
@@ -58,7 +58,7 @@ def test_divergence(data):
 @pytest.fixture(scope="module")
 def uninterrupted():
     keras.utils.set_random_seed(1)
-    model, stop = classifier(), EarlyStopping(patience=4, validation_data=VAL)
+    model, stop = classifier(), EarlyStopping(patience=4)
     fit(model, [stop])
     return model.get_weights(), stop.best_epoch, stop.stopped_epoch
 
@@ -70,7 +70,7 @@ def test_a_resumed_run_ends_as_if_nothing_happened(order, uninterrupted, tmp_pat
     def callbacks():
         return {
             "backup": keras.callbacks.BackupAndRestore(tmp_path / "keras"),
-            "stop": EarlyStopping(patience=4, validation_data=VAL, backup_dir=tmp_path / "ours"),
+            "stop": EarlyStopping(patience=4, backup_dir=tmp_path / "ours"),
         }
 
     first = {**callbacks(), "crash": Interrupt(stopped_epoch - (order != "at the stop") * 2)}
@@ -90,7 +90,7 @@ def test_a_resumed_run_ends_as_if_nothing_happened(order, uninterrupted, tmp_pat
 
 def test_the_same_callback_continues_an_interrupted_run(uninterrupted):
     keras.utils.set_random_seed(1)
-    model, stop = classifier(), EarlyStopping(patience=4, validation_data=VAL)
+    model, stop = classifier(), EarlyStopping(patience=4)
     weights, _, stopped_epoch = uninterrupted
     with pytest.raises(KeyboardInterrupt):
         fit(model, [stop, Interrupt(stopped_epoch - 2)])
@@ -110,7 +110,7 @@ def test_a_failed_write_leaves_the_last_state_whole(tmp_path, monkeypatch):
 
     monkeypatch.setattr(np, "savez", fail_third)
     with pytest.raises(OSError, match="disk full"):
-        fit(classifier(), [EarlyStopping(backup_dir=tmp_path)])
+        fit(classifier(), [EarlyStopping(validation_data=False, backup_dir=tmp_path)])
     assert [len(np.load(path).files) for path in tmp_path.iterdir()] == [5, 5]
 
 

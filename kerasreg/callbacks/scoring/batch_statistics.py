@@ -1,12 +1,13 @@
 """Recomputes BatchNormalization statistics, which do not average along with the weights."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from kerasreg._core.batches import Batches
+from kerasreg._core.batches import Batch
 from kerasreg._core.probe import Probe
 from kerasreg._core.scopes import intercepted, isolated
 from kerasreg._core.tensors import Tensor
@@ -17,10 +18,8 @@ class BatchStatistics:
         self._model, self._norms = model, norms
         self._probe = Probe(model, self._forward)
 
-    def recompute(self, batches: Batches) -> bool:
-        """Sets the moving statistics to the data's, and says whether there were any to set."""
-        if not self._norms:
-            return False
+    def recompute(self, batches: Sequence[Batch]) -> None:
+        """Sets the moving statistics to the data's."""
         moments = [self._probe.predict_on_batch(batch.x) for batch in batches]
         sizes = [batch.size for batch in batches]
         for index, norm in enumerate(self._norms):
@@ -31,7 +30,6 @@ class BatchStatistics:
             norm.moving_variance.assign(
                 np.average(variances + (means - mean) ** 2, axis=0, weights=sizes)
             )
-        return True
 
     def _forward(self, x: Any) -> list[Tensor]:
         with isolated(self._model), intercepted(self._norms, _without_momentum):

@@ -1,252 +1,187 @@
-"""The data-driven half of `EarlyStopping`: measures each epoch and proposes its best weights."""
+"""The data-driven half of `EarlyStopping`: scores each epoch and proposes its best weights."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
-from kerasreg._core.anatomy import walk
-from kerasreg._core.batches import Batches
-from kerasreg._core.compiled_loss import CompiledLoss
-from kerasreg._core.scopes import preserved_generators, preserved_state
-from kerasreg.callbacks.scoring.batch_statistics import BatchStatistics
-from kerasreg.callbacks.scoring.output_layer import NotFoldable, OutputLayer
-from kerasreg.callbacks.scoring.scorer import Score, Scorer
+from kerasreg.callbacks.monitor import as_number
+from kerasreg.callbacks.scoring import log_entries
+from kerasreg.callbacks.scoring.averages import Averages
+from kerasreg.callbacks.scoring.given_data import check_given
+from kerasreg.callbacks.scoring.judge import Judge
+from kerasreg.callbacks.scoring.score import Score, is_close, rounding_of
+from kerasreg.callbacks.scoring.skips import Skips
+from kerasreg.callbacks.scoring.sources import Sources, brief
 from kerasreg.callbacks.state.averaging import RunningAverage, Weights
-from kerasreg.callbacks.state.run import Candidate
+from kerasreg.callbacks.state.contest import Candidate, Outcome
 from kerasreg.layers._parts.kinds import ramping_layers
 
-LOSS_MONITORS = ("val_loss", "val_data_loss")
+LOSS_MONITORS = ("val_loss", "val_data_loss", log_entries.CALIBRATED_KEY)
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
-    """How the restored model scores."""
-
-    temperature: float
-    score: float | None
-    penalty: float
+class Settings:
+    # None where the monitored value does not come from Keras's logs as they are.
+    monitor: str | None
+    average: bool
+    calibrate: bool
+    most_rows: int | None
 
 
 class Evaluation:
-    """Leaves the model and every generator as it found them, so training is unchanged."""
+    """Every method works on the weights that the model holds, and may leave others in it."""
 
     def __init__(
-        self,
-        model: keras.Model,
-        validation: Batches | None,
-        train: Batches | None,
-        monitor: str,
-        average: bool | str,
-        calibrate: bool | str,
+        self, model: keras.Model, sources: Sources, settings: Settings, skips: Skips
     ) -> None:
-        self._model, self._validation, self._train = model, validation, train
-        self._monitor = monitor
-        self._loss = CompiledLoss.of(model)
-        self._statistics: BatchStatistics | None = None
-        self._metrics: set[str] = set()
-        self._test_function: Any = None
-        self.notes: list[str] = []
-        self.constant_loss: float | None = None
-        with preserved_generators():
-            for name, batches in (("train_data", train), ("validation_data", validation)):
-                if batches is not None:
-                    self._check_fit(name, batches)
-            self._output_layer = self._find_output_layer(calibrate)
-        self._scorer = Scorer(model, self._loss, self._output_layer)
-        self._train_scorer = Scorer(model, self._loss, None)
+        self._model, self.sources, self._settings, self._skips = model, sources, settings, skips
+        self._averages = Averages(model, sources.train)
+        self._judge: Judge | None = None
+        # The monitored value's name in `evaluate`'s logs, if it is among them.
+        self._key: str | None = None
+        self._logs_gap = sources.train is not None
         # A variational model's validation loss is meaningless without its KL term.
-        self._with_penalty = bool(ramping_layers(model))
-        if self._with_penalty:
-            self.constant_loss = None
-        self.scores_monitor = validation is not None and (
-            monitor in LOSS_MONITORS or monitor in self._metrics
-        )
-        self._averages = bool(average) and self.scores_monitor
-        if average and validation is not None and not self._averages:
-            self._skip("averaging", average, f"'{monitor}' cannot be scored on validation data")
+        self._with_penalty = False
+        self.constant_loss: float | None = None
+        if sources.train is not None and sources.train_is_given:
+            check_given(model, sources.train)
+        if sources.validation is not None and sources.validation_is_given:
+            self._prepare(check_given(model, sources.validation))
 
-    def _check_fit(self, name: str, batches: Batches) -> None:
-        model, batch = self._model, batches.first()
-        self._test_function = None
-        try:
-            if not model.built:
-                model(batch.x)
-            with self._testing():
-                logs = model.test_on_batch(*batch, return_dict=True)
-            shapes = [
-                t.shape for t in keras.tree.flatten(model.compute_output_spec(_spec(batch.x)))
-            ]
-        except Exception as error:
-            raise ValueError(f"`{name}` does not fit the model: {error}") from error
-        if not batches.has_finite_targets():
-            raise ValueError(f"`{name}` has NaN or infinite targets or sample weights.")
-        if not math.isfinite(logs["loss"]) and not batches.has_finite_inputs():
-            raise ValueError(f"`{name}` has NaN or infinite inputs.")
-        self._metrics = {f"val_{key}" for key in logs}
-        if self._loss is not None and len(shapes) == 1:
-            labels = batches.labels()
-            for part in labels:
-                self._loss.check_labels(name, part, shapes[0][-1])
-            if len(shapes[0]) <= 2 and batch.sample_weight is None:
-                self.constant_loss = self._loss.of_constant(np.concatenate(labels))
+    @property
+    def method(self) -> str | None:
+        """How candidates are scored, or None if only the logs can choose among them."""
+        return self._judge.method if self._judge and self._key else None
 
-    def _find_output_layer(self, calibrate: bool | str) -> OutputLayer | None:
-        if not calibrate or self._validation is None:
-            return None
-        try:
-            return OutputLayer.find(self._model, self._loss, self._validation.first().x)
-        except NotFoldable as reason:
-            self._skip("calibration", calibrate, str(reason))
-            return None
+    @property
+    def has_given_up(self) -> bool:
+        return self._judge is not None and self._judge.method is None
 
-    def _skip(self, step: str, setting: bool | str, reason: str) -> None:
-        if setting is True:
-            raise ValueError(f"EarlyStopping was asked for {step}, but {reason}.")
-        self.notes.append(f"No {step}: {reason}.")
+    @property
+    def stale_keys(self) -> tuple[str, ...]:
+        """The keys that are no longer logged, because Keras did not bear them out."""
+        if self._judge is None:
+            return ()
+        if self.has_given_up:
+            return log_entries.KEYS
+        stale = () if self._judge.head else (log_entries.CALIBRATED_KEY,)
+        return stale if self._logs_gap else (*stale, "train_data_loss", "gap")
 
-    def measure(self, logs: dict[str, Any]) -> float | None:
-        """Adds the gap and what else is missing to `logs`; returns the live weights' score."""
-        found: dict[str, float] = {}
-        score = None
-        with preserved_generators():
-            if self._validation is not None:
-                val = self._scorer.score(self._validation, calibrate=True)
-                found.update(val_data_loss=val.comparable, penalty=val.penalty)
-                if self._output_layer is not None:
-                    scale = val.comparable / val.loss if val.loss else 1.0
-                    found["val_calibrated_loss"] = val.calibrated * scale
-                if "val_loss" not in logs:
-                    found["val_loss"] = val.loss + val.penalty
-                    if len(self._metrics) > 1:
-                        found.update(self._evaluate())
-                if self.scores_monitor:
-                    is_known = self._monitor in found and self._monitor not in LOSS_MONITORS
-                    score = found[self._monitor] if is_known else self._monitored(val)
-            if self._train is not None:
-                train = self._train_scorer.score(self._train)
-                found.setdefault("penalty", train.penalty)
-                found.setdefault("val_data_loss", logs.get("val_loss", math.nan) - train.penalty)
-                found["train_data_loss"] = train.comparable
-                found["gap"] = found["val_data_loss"] - train.comparable
+    @property
+    def disagreement(self) -> str | None:
+        return self._judge.disagreement if self._judge else None
+
+    def measure(self, logs: dict[str, Any], validated: Mapping[str, Any] | None) -> float:
+        """Adds what is missing to `logs`, and returns the score. `validated` is what Keras got."""
+        judge = self._judge or self._prepare(validated or {})
+        found, score = {}, None
+        if self.sources.validation is not None:
+            score = judge.checked_score(validated)
+            if score is None:
+                return math.nan
+            found = log_entries.validation_entries(score)
+        if self._logs_gap and "val_loss" in {**logs, **found}:
+            found = self._gap_entries(judge, {**logs, **found}) | found
         for key, value in found.items():
             logs.setdefault(key, value)
-        return score
+        self._skips.insisted.clear()
+        return self._monitored(score) if score and self._key else math.nan
 
-    def alternatives(self, live: Candidate, average: RunningAverage) -> list[Candidate]:
+    def averaged_candidates(self, live: Candidate, average: RunningAverage) -> list[Candidate]:
         """Adds `live` to the average, and scores it and the optimizer's own average."""
-        model, found = self._model, []
-        if not self._averages:
+        if not self._settings.average or self._judge is None:
             return []
-        average.update(live.weights, [keras.backend.is_float_dtype(w.dtype) for w in model.weights])
-        with preserved_generators(), self._restoring(live.weights):
-            if uses_ema(model):
-                model.optimizer.finalize_variable_values(model.trainable_weights)
-                weights = model.get_weights()
-                # On JAX they share buffers with the optimizer, which scoring would free.
-                model.set_weights(weights)
-                found.append(self._candidate(weights, live.epoch))
-            if average.count > 1:
-                model.set_weights(average.weights)
-                refreshed = self._refresh_statistics(live.weights, average.weights)
-                weights = model.get_weights() if refreshed else average.weights
-                found.append(self._candidate(weights, live.epoch))
-        return found
+        is_float = [keras.backend.is_float_dtype(w.dtype) for w in self._model.weights]
+        average.update(live.weights, is_float)
+        return [
+            Candidate(weights, live.epoch, self.score(), averaged=True)
+            for weights in self._averages.install_each(live.weights, average, self._judge.rows)
+        ]
 
-    def initial_score(self) -> float | None:
-        with preserved_generators():
-            return self._monitored() if self.scores_monitor else None
+    def start_early(self) -> None:
+        """Gets ready to score before Keras has validated anything."""
+        validation = self.sources.validation
+        if self._judge is None and validation is not None:
+            self._prepare(check_given(self._model, validation, is_raw=False))
 
-    def finish(self) -> Outcome | None:
-        """Calibrates the weights that the model holds, and scores the result."""
-        if self._validation is None:
-            return None
-        with preserved_generators():
-            score = self._scorer.score(self._validation, calibrate=True)
-            temperature = score.temperature
-            if self._output_layer is not None and temperature > 1:
-                self._output_layer.fold(temperature)
-                score = self._scorer.score(self._validation)
-            if self._monitor in LOSS_MONITORS:
-                return Outcome(temperature, score.loss, score.penalty)
-            return Outcome(temperature, self._evaluate().get(self._monitor), score.penalty)
+    def score(self) -> float:
+        assert self._judge is not None
+        return self._monitored(self._judge.score())
 
-    def _candidate(self, weights: Weights, epoch: int) -> Candidate:
-        return Candidate(weights, epoch, self._monitored(), averaged=True)
+    def logged_score(self) -> float:
+        """The monitored value as Keras would log it."""
+        assert self._judge is not None and self._key is not None
+        return as_number(f"val_{self._key}", self._judge.score().logs[self._key])
 
-    def _monitored(self, score: Score | None = None) -> float:
-        assert self._validation is not None
-        if self._monitor not in LOSS_MONITORS:
-            return float(self._evaluate()[self._monitor])
-        score = score or self._scorer.score(self._validation, calibrate=True)
-        return score.calibrated + (score.penalty if self._with_penalty else 0.0)
+    def finish(self, weights: Weights, sign: int) -> Outcome:
+        """Folds in the temperature, unless the monitored value is worse with it."""
+        judge = self._judge
+        assert judge is not None
+        plain = judge.score()
+        outcome = Outcome(weights, self._final(plain), penalty=plain.penalty)
+        if judge.head is None or plain.calibration is None or plain.calibrated == plain.loss:
+            return outcome
+        temperature = plain.calibration.temperature
+        judge.head.fold(temperature)
+        folded = judge.score()
+        # Keras's clipping can only lower the loss.
+        promised = plain.calibrated
+        if folded.loss > promised and not is_close(folded.loss, promised, rounding_of(self._model)):
+            if judge.head:
+                judge.drop_calibration()
+        elif sign * (self._final(folded) - outcome.score) <= 0:
+            weights = self._model.get_weights()
+            return Outcome(weights, self._final(folded), temperature, folded.penalty)
+        else:
+            reason = (
+                f"a temperature of {temperature:.3g} would take {self._settings.monitor} from "
+                f"{outcome.score:.4g} to {self._final(folded):.4g}"
+            )
+            outcome = dataclasses.replace(outcome, note=f"No calibration: {reason}.")
+        return outcome
 
-    def _evaluate(self) -> dict[str, float]:
-        assert self._validation is not None
-        with self._testing():
-            logs = self._validation.evaluate(self._model)
-        return {f"val_{key}": value for key, value in logs.items()}
+    def _prepare(self, keras_logs: Mapping[str, Any]) -> Judge:
+        """Waits for `keras_logs`, by when Keras has built the model and its metrics."""
+        model, sources, monitor = self._model, self.sources, self._settings.monitor or ""
+        key = "loss" if monitor in LOSS_MONITORS else monitor.removeprefix("val_")
+        if sources.validation is not None:
+            if monitor.startswith("val_") and key in keras_logs:
+                self._key = key
+            else:
+                reason = "the monitored value cannot be scored on validation data"
+                self._skips.skip(reason, "averaging", "calibration")
+        needs_metrics = len(keras_logs) > 1 and not sources.fit_validates
+        self._judge = Judge(
+            model,
+            sources,
+            self._skips,
+            checked=["loss", *([key] if self._key else [])],
+            with_metrics=needs_metrics or self._key not in (None, "loss"),
+            calibrate=self._settings.calibrate and self._key is not None,
+            most_rows=self._settings.most_rows,
+        )
+        self._with_penalty = bool(ramping_layers(model))
+        if sources.validation is not None and not self._with_penalty:
+            shapes = self._judge.output_shapes
+            self.constant_loss = log_entries.constant_loss(model, sources.validation, shapes)
+        return self._judge
 
-    @contextlib.contextmanager
-    def _testing(self) -> Iterator[None]:
-        """Evaluates through a function of our own.
-
-        On TensorFlow, one that has seen labels both as a column and flat forgets their rank,
-        which would break `fit`'s validation.
-        """
-        model = self._model
-        theirs, model.test_function = model.test_function, self._test_function
+    def _gap_entries(self, judge: Judge, logs: Mapping[str, Any]) -> dict[str, float]:
         try:
-            with preserved_state(model):
-                yield
-        finally:
-            self._test_function, model.test_function = model.test_function, theirs
+            return log_entries.gap_entries(self._model, self.sources, judge.train_score(), logs)
+        except Exception as error:
+            self._logs_gap = False
+            self._skips.skip(f"the training data could not be scored ({brief(error)})", "true gap")
+            return {}
 
-    @contextlib.contextmanager
-    def _restoring(self, weights: Weights) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._model.set_weights(weights)
+    def _monitored(self, score: Score) -> float:
+        """What the weights would score once calibrated. A metric is taken as it stands."""
+        return self._final(score) + (score.calibrated - score.loss if self._key == "loss" else 0)
 
-    def _refresh_statistics(self, live: Weights, average: Weights) -> bool:
-        if self._train is None:
-            return False
-        if self._statistics is None:
-            # Statistics that training leaves alone belong to a frozen base, and must stay.
-            pairs = zip(self._model.weights, live, average)
-            moving = {id(v) for v, a, b in pairs if v.name == "moving_mean" and (a != b).any()}
-            norms = [
-                layer
-                for layer in walk(self._model)
-                if isinstance(layer, keras.layers.BatchNormalization)
-                and id(layer.moving_mean) in moving
-            ]
-            self._statistics = BatchStatistics(self._model, norms)
-        return self._statistics.recompute(self._train)
-
-
-def uses_ema(model: keras.Model) -> bool:
-    optimizer = getattr(model, "optimizer", None)
-    return bool(getattr(getattr(optimizer, "inner_optimizer", optimizer), "use_ema", False))
-
-
-def _spec(x: Any) -> Any:
-    return keras.tree.map_structure(lambda a: keras.KerasTensor(a.shape, a.dtype), x)
-
-
-def describe_restored(best: Candidate, monitor: str, outcome: Outcome | None) -> str:
-    if math.isnan(best.score):
-        return "the starting weights, as no epoch had a finite score"
-    parts = ["the starting weights" if best.epoch < 0 else f"epoch {best.epoch + 1}"]
-    parts.append("averaged" if best.averaged else "not averaged")
-    parts.append(f"temperature {outcome.temperature if outcome else 1:.3g}")
-    score = best.score if outcome is None or outcome.score is None else outcome.score
-    text = f"{', '.join(parts)}; {monitor} {score:.5g}"
-    if outcome and outcome.penalty and monitor in LOSS_MONITORS:
-        text += f" plus penalty {outcome.penalty:.5g}"
-    return text
+    def _final(self, score: Score) -> float:
+        if self._key != "loss":
+            return as_number(f"val_{self._key}", score.logs[str(self._key)])
+        return score.loss + (score.penalty if self._with_penalty else 0.0)

@@ -1,113 +1,150 @@
 """Finds the layer that makes a classifier's logits, and folds a temperature into it."""
 
 import math
+import re
 from typing import Any
 
 import keras
-import numpy as np
-from keras import ops
 
-from kerasreg._core.anatomy import walk
+from kerasreg._core.anatomy import leaves, walk
 from kerasreg._core.compiled_loss import CompiledLoss
-from kerasreg._core.scopes import intercepted, isolated
-from kerasreg._core.tensors import Tensor, densify, widen
+from kerasreg._core.probe import abstract_call
+from kerasreg._core.scopes import intercepted
+from kerasreg._core.tensors import Tensor
 from kerasreg.layers import DropConnectDense, VariationalDropoutDense
 
-_SURVIVE_SHRINKING = (type(None), keras.constraints.MaxNorm, keras.constraints.NonNeg)
+_LINEAR = tuple(
+    getattr(keras.layers, name)
+    for name in (
+        *("Dense", "EinsumDense", "Conv1D", "Conv2D", "Conv3D"),
+        *("Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose"),
+    )
+)
+_SEPARABLE = (keras.layers.SeparableConv1D, keras.layers.SeparableConv2D)
+_SQUASHING = (keras.activations.softmax, keras.activations.sigmoid)
 
 
 class NotFoldable(Exception):
-    """Says why no temperature can be folded into the model exactly."""
+    """Says why no temperature can be folded into the model."""
 
 
 class OutputLayer:
-    """The `Dense` whose pre-activations are the logits. `caller` is it or its `TimeDistributed`."""
+    """The last linear layer that the model runs, and the activation layer after it, if any.
 
-    def __init__(self, caller: keras.Layer) -> None:
-        self.caller = caller
-        self.dense = _dense_in(caller)
-        self._scaled = [w for w in (self.dense.kernel, self.dense.bias) if w is not None]
+    This is a guess from the order of calls. The scorer checks it against the model's own loss.
+    """
+
+    def __init__(self, caller: keras.Layer, activation: keras.Layer | None) -> None:
+        self._caller, self._activation = caller, activation
+        self.layer = _unwrapped(caller)
+        kernel = "pointwise_kernel" if isinstance(self.layer, _SEPARABLE) else "kernel"
+        scaled = (getattr(self.layer, name, None) for name in (kernel, "bias"))
+        self._scaled = [] if _folds_itself(self.layer) else [w for w in scaled if w is not None]
 
     @classmethod
-    def find(cls, model: keras.Model, loss: CompiledLoss | None, x: Any) -> "OutputLayer":
-        """Finds the layer by running the model on `x`, so subclassed models work too."""
+    def find(cls, calls: list[keras.Layer], loss: CompiledLoss | None) -> "OutputLayer":
+        """`calls` comes from `trace_calls`."""
         if loss is None or not loss.is_cross_entropy:
             raise NotFoldable("the loss is not a single, plain cross-entropy")
-        parts = walk(model)
-        looping = (keras.layers.TimeDistributed, keras.layers.RNN)
-        in_loops = {id(i) for p in parts if isinstance(p, looping) for i in walk(p)[1:]}
-        called: list[keras.Layer] = []
-
-        def record(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
-            called.append(layer)
-            return call(*args, **kwargs)
-
-        denses = [p for p in parts if _dense_in(p) is not None and id(p) not in in_loops]
-        with isolated(model), intercepted(denses, record):
-            model(x, training=False)
-        if not called or sum(layer is called[-1] for layer in called) > 1:
-            raise NotFoldable("the model does not end in a Dense layer of its own")
-        found = cls(called[-1])
-        found._check(model, loss, x)
+        heads = [layer for layer in calls if _is_head(layer)]
+        if not heads or sum(layer is heads[-1] for layer in heads) > 1:
+            raise NotFoldable("the model does not end in a Dense or convolutional layer of its own")
+        head = _unwrapped(heads[-1])
+        if getattr(head, "lora_enabled", False) or head.quantization_mode or not head.trainable:
+            raise NotFoldable(f"'{head.name}' is frozen, quantized or under LoRA")
+        if isinstance(head, DropConnectDense) and not head.predicts_as_dense:
+            raise NotFoldable(f"'{head.name}' uses Gaussian inference")
+        found = cls(heads[-1], calls[-1] if _squashes(calls[-1]) else None)
+        if not found._keeps_constraints(keras.constraints.NonNeg, keras.constraints.MaxNorm):
+            raise NotFoldable(f"it would break the constraint on '{head.name}'")
         return found
 
-    def _check(self, model: keras.Model, loss: CompiledLoss, x: Any) -> None:
-        dense = self.dense
-        if dense.lora_enabled or dense.quantization_mode or not dense.trainable:
-            raise NotFoldable(f"'{dense.name}' is frozen, quantized or under LoRA")
-        if isinstance(dense, DropConnectDense) and not dense.predicts_as_dense:
-            raise NotFoldable(f"'{dense.name}' uses Gaussian inference")
-        if not all(isinstance(w.constraint, _SURVIVE_SHRINKING) for w in self._scaled):
-            raise NotFoldable(f"it would break the constraint on '{dense.name}'")
-        # Trial weights, because real ones may be zeros that would hide a later operation.
-        generator = np.random.default_rng(0)
-        trial = {
-            id(w): generator.normal(size=w.shape) / math.sqrt(w.shape[0]) for w in self._scaled
-        }
-        seen = []
-        for scale in (1.0, 0.5):
-            with isolated(model, {key: value * scale for key, value in trial.items()}):
-                outputs, logits = self.run(model, x)
-                seen.append((_numpy(outputs), _numpy(logits), _numpy(loss.activate(logits))))
-        tolerance = 5e-2 if "16" in dense.compute_dtype else 2e-3
-        (_, full, _), (_, halved, _) = seen
-        is_exact = all(_close(output, expected, tolerance) for output, _, expected in seen)
-        if not (is_exact and _close(halved * 2, full, tolerance)):
-            raise NotFoldable(f"the output is not just the activated result of '{dense.name}'")
+    @property
+    def may_grow(self) -> bool:
+        """Whether a temperature below 1 keeps the layer's constraints."""
+        return self._keeps_constraints(keras.constraints.NonNeg)
 
-    def run(self, model: keras.Model, x: Any) -> tuple[Any, Tensor]:
+    def _keeps_constraints(self, *harmless: type) -> bool:
+        return all(w.constraint is None or isinstance(w.constraint, harmless) for w in self._scaled)
+
+    def run(self, model: keras.Model, x: Any, from_logits: bool) -> tuple[Any, Tensor]:
         """The model's outputs and logits. Saturated probabilities no longer hold the logits."""
+        if from_logits:
+            outputs = model(x, training=False)
+            return outputs, keras.tree.flatten(outputs)[0]
         logits = []
 
         def record(layer: keras.Layer, call: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
-            kernel = widen(getattr(self.dense, "pruned_kernel", self.dense.kernel))
-            product = ops.matmul(
-                densify(inputs, keras.backend.standardize_dtype(kernel.dtype)), kernel
-            )
-            logits.append(product if self.dense.bias is None else product + widen(self.dense.bias))
-            return call(inputs, *args, **kwargs)
+            if not _is_head(layer):
+                logits.append(inputs)
+                return call(inputs, *args, **kwargs)
+            attributes = vars(self.layer)
+            activation, attributes["activation"] = self.layer.activation, keras.activations.linear
+            try:
+                logits.append(call(inputs, *args, **kwargs))
+            finally:
+                attributes["activation"] = activation
+            return activation(logits[-1])
 
-        with intercepted([self.caller], record):
+        with intercepted([self._activation or self._caller], record):
             outputs = model(x, training=False)
         return outputs, logits[-1]
 
     def fold(self, temperature: float) -> None:
+        if _folds_itself(self.layer):
+            self.layer.fold_temperature(temperature)
         for weight in self._scaled:
             weight.assign(weight.numpy() / temperature)
-        if isinstance(self.dense, VariationalDropoutDense):
+        if isinstance(self.layer, VariationalDropoutDense):
             # The noise shrinks alike, so the same weights stay dropped.
-            self.dense.log_sigma2.assign(self.dense.log_sigma2.numpy() - 2 * math.log(temperature))
+            self.layer.log_sigma2.assign(self.layer.log_sigma2.numpy() - 2 * math.log(temperature))
 
 
-def _dense_in(layer: keras.Layer) -> Any:
-    inner = layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
-    return inner if isinstance(inner, keras.layers.Dense) else None
+def trace_calls(model: keras.Model, x: Any) -> tuple[list[keras.Layer], list[tuple[int, ...]]]:
+    """The linear and activation layers in the order they run, and the shapes of the outputs."""
+    parts = walk(model)
+    looping = (keras.layers.TimeDistributed, keras.layers.RNN)
+    in_loops = {id(inner) for p in parts if isinstance(p, looping) for inner in walk(p)[1:]}
+    watched = [p for p in parts if id(p) not in in_loops and (_is_head(p) or _squashes(p))]
+    calls: list[keras.Layer] = []
+
+    def record(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
+        calls.append(layer)
+        return call(*args, **kwargs)
+
+    def run(inputs: Any) -> Any:
+        calls.clear()  # Some backends trace twice.
+        return model(inputs, training=False)
+
+    with intercepted(watched, record):
+        outputs = abstract_call(run, x)
+    return calls, [tuple(output.shape) for output in keras.tree.flatten(outputs)]
 
 
-def _numpy(structure: Any) -> np.ndarray:
-    tensors = keras.tree.flatten(structure)
-    return ops.convert_to_numpy(widen(tensors[0])) if len(tensors) == 1 else np.array([])
+def is_classifier(model: keras.Model) -> bool:
+    """Whether a user could expect calibration, and so wants to know why there was none."""
+    losses = leaves(getattr(model, "loss", None))
+    names = " ".join(str(getattr(loss, "name", getattr(loss, "__name__", loss))) for loss in losses)
+    if re.search(r"entropy|\bce\b|hinge|focal|dice|tversky", names.lower()):
+        return True
+    is_custom = any(callable(loss) and not hasattr(loss, "reduction") for loss in losses)
+    return is_custom and _squashes(walk(model)[-1])
 
 
-def _close(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
-    return a.shape == b.shape and bool(np.abs(a - b).max() <= tolerance * np.abs(b).max())
+def _unwrapped(layer: keras.Layer) -> Any:
+    return layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
+
+
+def _folds_itself(layer: keras.Layer) -> bool:
+    return hasattr(layer, "fold_temperature")
+
+
+def _is_head(layer: keras.Layer) -> bool:
+    inner = _unwrapped(layer)
+    return isinstance(inner, _LINEAR + _SEPARABLE) or _folds_itself(inner)
+
+
+def _squashes(layer: keras.Layer) -> bool:
+    inner = _unwrapped(layer)
+    is_softmax = isinstance(inner, keras.layers.Softmax)
+    return is_softmax or any(getattr(inner, "activation", None) is f for f in _SQUASHING)

@@ -1,18 +1,23 @@
 """Keeps a run's state on disk, so that it survives a crash."""
 
-import dataclasses
 import json
-import os
 import pathlib
-import tempfile
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from kerasreg.callbacks.files import PARTIAL_PREFIX, replacing
 from kerasreg.callbacks.state.averaging import RunningAverage, Weights
-from kerasreg.callbacks.state.run import Candidate, Run
-from kerasreg.callbacks.state.stopping import Progress
+from kerasreg.callbacks.state.contest import Candidate, Contest
+from kerasreg.callbacks.state.run import Run
 
 _PREFIX = "kerasreg-early-stopping-"
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile)
 
 
 class Backup:
@@ -26,54 +31,68 @@ class Backup:
 
     def save(self, run: Run) -> None:
         done = run.epochs[-1] + 1
-        state = {
-            **vars(run),
-            "progress": dataclasses.asdict(run.progress),
-            "best": run.best and {**vars(run.best), "weights": len(run.best.weights)},
-            "average": {**vars(run.average), "weights": len(run.average.weights)},
-        }
-        arrays = [*(run.best.weights if run.best else []), *run.average.weights]
-        self.directory.mkdir(parents=True, exist_ok=True)
-        handle, partial = tempfile.mkstemp(dir=self.directory, prefix=_PREFIX, suffix=".partial")
-        try:
-            with os.fdopen(handle, "wb") as file:
-                np.savez(file, *map(_storable, arrays), state=json.dumps(state))
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, self.directory / f"{_PREFIX}{done}.npz")
-        finally:
-            pathlib.Path(partial).unlink(missing_ok=True)
+        # By `id`, because the contests often share their weights.
+        arrays: dict[int, np.ndarray] = {}
+
+        def encode(value: Any) -> Any:
+            if not isinstance(value, np.ndarray):
+                return vars(value)
+            arrays[id(value)] = value
+            return {"array": str(id(value))}
+
+        state = json.dumps(run, default=encode)
+        named: dict[str, Any] = {str(key): _storable(array) for key, array in arrays.items()}
+        with (
+            replacing(self.directory / f"{_PREFIX}{done}.npz") as partial,
+            partial.open("wb") as file,
+        ):
+            np.savez(file, state=state, **named)
         # Files from beyond this epoch belong to an abandoned run.
         for epochs, path in self._files().items():
             if epochs not in (done - 1, done):
                 path.unlink(missing_ok=True)
 
-    def load(self, epochs_done: int) -> Run | None:
-        """The newest state with at most this many epochs done."""
-        files = self._files()
-        newest = max((epochs for epochs in files if epochs <= epochs_done), default=None)
-        if newest is None:
-            return None
-        with np.load(files[newest]) as file:
-            state = json.loads(str(file["state"]))
-            arrays = iter([file[f"arr_{i}"] for i in range(len(file.files) - 1)])
-
-        def take(part: dict[str, int]) -> Weights:
-            return [next(arrays) for _ in range(part.pop("weights"))]
-
-        best, average = state["best"], state["average"]
-        state["best"] = best and Candidate(take(best), **best)
-        state["average"] = RunningAverage(take(average), **average)
-        state["progress"] = Progress(**state["progress"])
-        return Run(**state)
+    def load(self, epochs_done: int, belongs: Callable[[Run], bool]) -> Run | None:
+        """The newest whole state that has at most this many epochs done, and `belongs`."""
+        for epochs, path in sorted(self._files().items(), reverse=True):
+            try:
+                run = _read(path) if epochs <= epochs_done else None
+            except _DAMAGE:
+                continue
+            if run is not None and belongs(run):
+                return run
+        return None
 
     def clear(self) -> None:
         for path in self._files().values():
             path.unlink(missing_ok=True)
+        for path in self.directory.glob(f"{PARTIAL_PREFIX}*"):
+            shutil.rmtree(path, ignore_errors=True)
 
     def _files(self) -> dict[int, pathlib.Path]:
-        paths = self.directory.glob(f"{_PREFIX}*.npz")
-        return {int(path.stem.removeprefix(_PREFIX)): path for path in paths}
+        pattern = re.compile(rf"{_PREFIX}(\d+)\.npz")
+        matches = ((pattern.fullmatch(p.name), p) for p in self.directory.glob(f"{_PREFIX}*"))
+        return {int(match[1]): path for match, path in matches if match}
+
+
+def checksum(weights: Weights) -> int:
+    total = 0
+    for array in weights:
+        total = zlib.crc32(array.tobytes(), total)
+    return total
+
+
+def _read(path: pathlib.Path) -> Run:
+    with path.open("rb") as handle, np.load(handle) as file:
+        arrays = dict(file)
+    state = json.loads(
+        str(arrays["state"]), object_hook=lambda d: arrays[d["array"]] if [*d] == ["array"] else d
+    )
+    for name in ("by_logs", "by_score"):
+        best = Candidate(**state[name].pop("best"))
+        state[name] = Contest(best, **state[name])
+    state["average"] = RunningAverage(**state["average"])
+    return Run(**state)
 
 
 def _storable(array: np.ndarray) -> np.ndarray:

@@ -2,44 +2,49 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from kerasreg.callbacks.state.averaging import RunningAverage, Weights
-from kerasreg.callbacks.state.stopping import Progress
+from kerasreg.callbacks.state.averaging import RunningAverage
+from kerasreg.callbacks.state.contest import Candidate, Contest
 from kerasreg.diagnosis.curves import Curves, loss_keys, read_curves
 
 
 @dataclasses.dataclass
-class Candidate:
-    """Weights and their score. The score is NaN for starting weights that were never scored."""
-
-    weights: Weights
-    epoch: int
-    score: float = math.nan
-    averaged: bool = False
-    # From the warm-up: stands in only until a later epoch competes.
-    provisional: bool = False
-
-    @property
-    def has_nan(self) -> bool:
-        return any(np.isnan(w.max(initial=0)) for w in self.weights if w.dtype.kind == "f")
-
-
-@dataclasses.dataclass
 class Run:
+    identity: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     epochs: list[int] = dataclasses.field(default_factory=list)
     logs: list[dict[str, float]] = dataclasses.field(default_factory=list)
-    progress: Progress = dataclasses.field(default_factory=Progress)
-    best: Candidate | None = None
+    # Keras's own contest, on the logged value. Its winner is what we fall back on.
+    by_logs: Contest = dataclasses.field(default_factory=Contest)
+    # Ours, among averaged and calibrated weights too.
+    by_score: Contest = dataclasses.field(default_factory=Contest)
+    # How `by_score` was scored. None while only the logs count.
+    method: str | None = None
     average: RunningAverage = dataclasses.field(default_factory=RunningAverage)
-    # 1 where a lower monitor is better, -1 where a higher is; None until it has been logged.
+    # A checksum of each epoch's weights, kept only with a backup.
+    checksums: list[int] = dataclasses.field(default_factory=list)
+    # 1 where a lower monitor is better, -1 where a higher is; None until it is needed.
     sign: int | None = None
+    has_logged_monitor: bool = False
     ramp_end: int = 0
     stop_reason: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def deciding(self) -> Contest:
+        return self.by_score if self.method else self.by_logs
+
+    @property
+    def contests(self) -> list[Contest]:
+        return [self.by_logs, self.by_score] if self.method else [self.by_logs]
+
+    @property
+    def best(self) -> Candidate:
+        return self.deciding.best
 
     def record(self, epoch: int, logs: Mapping[str, Any]) -> None:
         if self.epochs and self.epochs[-1] == epoch:  # Run again after an interruption.
@@ -47,25 +52,10 @@ class Run:
         self.epochs.append(int(epoch))
         self.logs.append({key: float(value) for key, value in logs.items() if _is_number(value)})
 
-    def is_new_best(self, score: float, provisional: bool) -> bool:
-        best = self.best
-        if not math.isfinite(score):
-            return False
-        if best is None or math.isnan(best.score):
-            return True
-        if best.provisional != provisional:
-            return best.provisional
-        return (self.sign or 1) * (score - best.score) < 0
-
-    def consider(self, candidates: list[Candidate], provisional: bool) -> float:
-        """Keeps an epoch's best candidate if it is the best so far, and returns its score."""
-        finite = [candidate for candidate in candidates if math.isfinite(candidate.score)]
-        if not finite:
-            return math.nan
-        winner = min(finite, key=lambda candidate: (self.sign or 1) * candidate.score)
-        if self.is_new_best(winner.score, provisional):
-            self.best = dataclasses.replace(winner, provisional=provisional)
-        return winner.score
+    def forget(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            for logs in self.logs:
+                logs.pop(key, None)
 
     def curves(self) -> Curves:
         rows = list(zip(self.epochs, self.logs))

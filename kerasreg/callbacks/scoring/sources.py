@@ -1,0 +1,150 @@
+"""Chooses the data to score: what the callback was given, or else what `fit` was."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasreg._core.anatomy import fixed_batch_size
+from kerasreg._core.batches import ELEMENTS_PER_CALL, example_width
+from kerasreg.callbacks.scoring import streams
+from kerasreg.callbacks.scoring.examples import Examples, Reading
+
+_KERAS_BATCH_SIZE = 32
+
+
+class Unreadable(Exception):
+    """Says why `fit`'s data cannot be scored."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """The callback's arguments that concern data."""
+
+    validation: Any
+    train: Any
+    validation_steps: int | None
+    batch_size: int | None
+
+
+@dataclasses.dataclass
+class Sources:
+    validation: Examples | None = None
+    train: Examples | None = None
+    # Why either is None. Empty where the user asked for that.
+    no_validation: str = ""
+    no_train: str = ""
+    validation_is_given: bool = False
+    train_is_given: bool = False
+    fit_validates: bool = False
+    # `fit`'s validation data under `validation_data=False`, to put a gap on the right scale.
+    unscored: Examples | None = None
+
+
+def find_sources(model: keras.Model, given: Given, fit: Mapping[str, Any] | None) -> Sources:
+    """`fit` holds the arguments of the running `fit`, if there is one."""
+    sources = Sources(
+        validation_is_given=given.validation is not None and given.validation is not False,
+        train_is_given=given.train is not None,
+        fit_validates=fit is not None and fit["validation_data"] is not None,
+    )
+    if sources.validation_is_given or sources.train_is_given:
+        reading = _reading_of_given(model, given, fit or {})
+    if sources.validation_is_given:
+        steps = given.validation_steps
+        sources.validation = Examples(
+            "validation_data", given.validation, dataclasses.replace(reading, steps=steps)
+        )
+    elif given.validation is None or sources.train_is_given:
+        try:
+            found = _fit_validation(model, fit)
+        except Unreadable as reason:
+            sources.no_validation = str(reason) if given.validation is None else ""
+        else:
+            is_wanted = given.validation is None
+            sources.validation, sources.unscored = (found, None) if is_wanted else (None, found)
+
+    validation = sources.validation
+    if sources.train_is_given:
+        if validation is None:
+            # The logged validation loss, which it is compared with, has no class weights.
+            reading = dataclasses.replace(reading, class_weight=None)
+        size = int(np.clip(validation.size if validation else 1024, 256, 2048))
+        sources.train = Examples.sample("train_data", given.train, reading, size)
+    elif validation is not None:
+        try:
+            sources.train = _fit_sample(fit, validation)
+        except Unreadable as reason:
+            sources.no_train = str(reason)
+    return sources
+
+
+def _reading_of_given(model: keras.Model, given: Given, fit: Mapping[str, Any]) -> Reading:
+    batch_size = (
+        given.batch_size
+        or fixed_batch_size(model)
+        or fit.get("validation_batch_size")
+        or fit.get("batch_size")
+        or _KERAS_BATCH_SIZE
+    )
+    # A KerasHub task preprocesses in `fit` and `evaluate`, but not when it is called.
+    preprocess = getattr(model, "preprocess_samples", None)
+    return Reading(batch_size, class_weight=fit.get("class_weight"), preprocess=preprocess)
+
+
+def _fit_validation(model: keras.Model, fit: Mapping[str, Any] | None) -> Examples:
+    if fit is None:
+        raise Unreadable("the callback was not run by `fit`")
+    if fit["validation_data"] is None:
+        raise Unreadable("`fit` has no validation data")
+    parts = keras.utils.unpack_x_y_sample_weight(fit["validation_data"])
+    steps = fit.get("validation_steps")
+    data = _shared("validation", parts, steps)
+    try:
+        batch_size = fit.get("validation_batch_size") or fit.get("batch_size")
+        if not batch_size and steps and data is parts:
+            batch_size = math.ceil(keras.tree.flatten(parts[0])[0].shape[0] / steps)
+        if steps:
+            steps = math.ceil(steps / model.steps_per_execution) * model.steps_per_execution
+        reading = Reading(batch_size or _KERAS_BATCH_SIZE, steps, fit.get("class_weight"))
+        return Examples("validation_data", data, reading)
+    except Exception as error:
+        # The callback must run wherever Keras's does.
+        raise Unreadable(f"`fit`'s validation data could not be read ({brief(error)})") from error
+
+
+def _fit_sample(fit: Mapping[str, Any] | None, validation: Examples) -> Examples:
+    if fit is None:
+        raise Unreadable("the callback was not run by `fit`")
+    parts = fit.get("x"), fit.get("y"), fit.get("sample_weight")
+    data = _shared("training", parts, fit.get("steps_per_epoch"))
+    # A quarter of the validation set keeps the cost low. Small examples cost next to nothing.
+    least = np.clip(ELEMENTS_PER_CALL // max(example_width(validation.first.x), 1), 64, 256)
+    size = int(np.clip(validation.size // 4, least, 2048))
+    reading = Reading(validation.reading.batch_size, class_weight=fit.get("class_weight"))
+    try:
+        return Examples.sample("train_data", data, reading, size)
+    except Exception as error:
+        raise Unreadable(f"`fit`'s training data could not be read ({brief(error)})") from error
+
+
+def _shared(kind: str, parts: tuple[Any, ...], steps: int | None) -> Any:
+    """The arrays, or the stream if reading it does `fit` no harm."""
+    x = parts[0]
+    if not streams.is_stream(x):
+        return parts
+    if streams.can_share(x) or (streams.is_grain(x) and steps):
+        return x
+    argument = "validation_data" if kind == "validation" else "train_data"
+    raise Unreadable(
+        f"`fit`'s {kind} data is a generator or a stream of unknown length, so reading it could "
+        f"use it up; give the callback `{argument}=` of its own"
+    )
+
+
+def brief(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {lines[0][:120] if lines else ''}"

@@ -1,0 +1,33 @@
+"""Repairs a model after Ctrl-C inside a JAX step, which takes the variables' buffers with it."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasreg._core import keras_internals
+
+
+class StepState:
+    """The seeds and the optimizer's scalars, as they were when an epoch began."""
+
+    def __init__(self, model: Any = None) -> None:
+        self._values: dict[int, np.ndarray] = {}
+        if isinstance(model, keras.Model) and keras.backend.backend() == "jax":
+            seeds = [v for v in model.non_trainable_variables if v.name == "seed_generator_state"]
+            scalars = [v for v in _optimizer_variables(model) if not v.shape]
+            self._values = {id(v): v.numpy() for v in (*seeds, *scalars)}
+
+    def repair(self, model: Any) -> None:
+        """Lost moments and metrics start again from zero. The caller sets the weights."""
+        if not isinstance(model, keras.Model):
+            return
+        keras_internals.forget_step(model)
+        for variable in (*model.variables, *model.metrics_variables, *_optimizer_variables(model)):
+            if keras_internals.is_lost(variable):
+                zeros = np.zeros(variable.shape, variable.dtype)
+                variable.assign(self._values.get(id(variable), zeros))
+
+
+def _optimizer_variables(model: keras.Model) -> list[keras.Variable]:
+    return list(getattr(getattr(model, "optimizer", None), "variables", []))
