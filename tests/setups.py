@@ -345,7 +345,7 @@ def transfer_learning():
     return Setup(model, images(TRAIN), images(VAL), callbacks=callbacks)
 
 
-@setup()
+@setup(backends=["tensorflow", "jax"])
 def segmentation():
     stack = [kl.Conv2D(8, 3, padding="same"), kl.BatchNormalization(), kl.ReLU()]
     model = keras.Sequential(

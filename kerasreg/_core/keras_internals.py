@@ -37,10 +37,9 @@ def chosen_cross_entropy(model: keras.Model) -> Any:
     return chosen[0].loss.fn if chosen else None
 
 
-def dataset_sources(dataset: Any) -> list[Any]:
-    """The `tf.data` datasets that a pipeline starts from."""
-    inputs = dataset._inputs()
-    return [source for item in inputs for source in dataset_sources(item)] if inputs else [dataset]
+def dataset_stages(dataset: Any) -> list[Any]:
+    """A `tf.data` dataset and all those that it is made from."""
+    return [dataset, *(stage for item in dataset._inputs() for stage in dataset_stages(item))]
 
 
 def is_lost(variable: keras.Variable) -> bool:

@@ -1,5 +1,6 @@
 """EarlyStopping from logs alone."""
 
+import copy
 import pickle
 import warnings
 
@@ -158,3 +159,33 @@ def test_nan_weights_never_win_on_a_finite_metric():
     model.fit(*TRAIN, epochs=5, verbose=0, callbacks=[spoiler, stop])
     assert stop.best_epoch == 1
     assert all(np.isfinite(w).all() for w in model.get_weights())
+
+
+def test_it_stands_in_for_keras_own():
+    stop = EarlyStopping("score", patience=2.0, mode="max", restore_best_weights=1)
+    assert isinstance(stop, keras.callbacks.EarlyStopping)
+    assert play(stop, [np.array([1.0]), 3, 2, 2, 9], key="score") == (4, 1)
+    assert (stop.monitor_op, stop.best, stop.wait) == (keras.ops.greater, 3, 2)
+    assert EarlyStopping(patience=INF).patience is None
+
+
+def test_its_state_can_be_set_during_fit():
+    class Restless(EarlyStopping):
+        def on_epoch_end(self, epoch, logs=None):
+            super().on_epoch_end(epoch, logs)
+            if epoch == 1:
+                self.wait = 0
+            if epoch == 2:
+                self.best = 10
+
+    assert play(Restless(patience=2), [1, 2, 2, 5, 6, 7, 8]) == (6, 3)
+
+
+def test_a_subclass_may_compute_its_own_value():
+    class Worst(EarlyStopping):
+        def get_monitor_value(self, logs):
+            return -logs["val_loss"]
+
+    model, stop = classifier(), copy.deepcopy(Worst())
+    history = model.fit(*TRAIN, validation_data=VAL, epochs=3, verbose=0, callbacks=[stop]).history
+    assert model.evaluate(*VAL, verbose=0) == pytest.approx(max(history["val_loss"]))

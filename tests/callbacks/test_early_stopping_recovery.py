@@ -1,9 +1,11 @@
 """The best weights survive Ctrl-C, NaN and crashes."""
 
+import shutil
+
 import keras
 import numpy as np
 import pytest
-from support import assert_same_weights, classifier, noisy_classes
+from support import BACKEND, assert_same_weights, classifier, noisy_classes
 
 from kerasreg.callbacks import EarlyStopping
 
@@ -63,7 +65,9 @@ def uninterrupted():
     return model.get_weights(), stop.best_epoch, stop.stopped_epoch
 
 
-@pytest.mark.parametrize("order", ["backup stop crash", "stop crash backup", "at the stop"])
+@pytest.mark.parametrize(
+    "order", ["backup stop crash", "backup crash stop", "stop crash backup", "at the stop"]
+)
 def test_a_resumed_run_ends_as_if_nothing_happened(order, uninterrupted, tmp_path):
     weights, best_epoch, stopped_epoch = uninterrupted
 
@@ -121,3 +125,93 @@ def test_a_resume_without_state_says_so(tmp_path):
     with pytest.warns(UserWarning, match="no saved state"):
         fit(classifier(), [keras.callbacks.BackupAndRestore(tmp_path), stop])
     assert "no saved state" in str(stop.diagnosis)
+
+
+def crash(folder, epoch, **options):
+    """Runs up to a crash, and returns the callbacks with which to resume."""
+
+    def callbacks():
+        backup = keras.callbacks.BackupAndRestore(folder / "keras", **options)
+        return [backup, EarlyStopping(patience=4, backup_dir=folder / "ours")]
+
+    keras.utils.set_random_seed(1)
+    with pytest.raises(KeyboardInterrupt):
+        fit(classifier(), [*callbacks(), Interrupt(epoch)])
+    return callbacks()
+
+
+def test_a_crash_in_keras_own_write_loses_nothing(uninterrupted, tmp_path, monkeypatch):
+    save_weights, calls = keras.Model.save_weights, []
+
+    def die_in_third(self, filepath, **options):
+        save_weights(self, filepath, **options)
+        calls.append(filepath)
+        if len(calls) == 3:
+            with open(filepath, "rb+") as file:
+                file.truncate(500)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(keras.Model, "save_weights", die_in_third)
+    model = classifier()
+    fit(model, crash(tmp_path, 29))
+    assert_same_weights(model.get_weights(), uninterrupted[0])
+
+
+def test_damaged_and_stray_files_are_passed_over(uninterrupted, tmp_path):
+    _, best_epoch, stopped_epoch = uninterrupted
+    callbacks = crash(tmp_path, stopped_epoch - 1, double_checkpoint=True)
+    newest = tmp_path / "ours" / f"kerasreg-early-stopping-{stopped_epoch}.npz"
+    stray = shutil.copy(newest, newest.with_stem(f"{newest.stem} (copy)"))
+    newest.write_bytes(newest.read_bytes()[:900])
+    fit(classifier(), callbacks)
+    assert callbacks[1].best_epoch == best_epoch < stopped_epoch - 1
+    assert list((tmp_path / "ours").iterdir()) == [stray]
+
+
+def test_state_belongs_to_one_run(tmp_path):
+    crash(tmp_path, 3)
+    other, stop = classifier(), EarlyStopping(patience=1, backup_dir=tmp_path / "ours")
+    with pytest.warns(UserWarning, match="no saved state"):
+        fit(other, [stop], initial_epoch=4)
+    assert min(stop.diagnosis.curves.epochs) == 4 <= stop.best_epoch
+
+
+def test_weights_loaded_by_hand_resume_their_run(uninterrupted, tmp_path):
+    crash(tmp_path, 3)
+    model, stop = classifier(), EarlyStopping(patience=4, backup_dir=tmp_path / "ours")
+    model.optimizer.build(model.trainable_variables)
+    model.load_weights(tmp_path / "keras/latest.weights.h5")
+    fit(model, [stop], initial_epoch=4)
+    assert_same_weights(model.get_weights(), uninterrupted[0])
+
+
+def test_a_remote_backup_is_refused():
+    with pytest.raises(ValueError, match=r"`backup_dir`.*local path"):
+        EarlyStopping(backup_dir="gs://bucket/backup")
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="only JAX gives a step the variables' buffers")
+@pytest.mark.parametrize(("step", "call"), [("train", 9), ("train", 11), ("test", 10)])
+def test_ctrl_c_inside_a_step(step, call, tmp_path):
+    model = classifier(keras.layers.Dense(48, "relu"), keras.layers.Dropout(0.2))
+    fit_once = {"validation_data": VAL, "verbose": 0}
+    model.fit(*TRAIN, **fit_once)
+    function, calls = getattr(model, f"{step}_function"), []
+
+    def interrupted(*arguments):
+        result = function(*arguments)
+        calls.append(None)
+        if len(calls) == call:
+            raise KeyboardInterrupt
+        return result
+
+    setattr(model, f"{step}_function", interrupted)
+    stop = EarlyStopping()
+    with pytest.raises((KeyboardInterrupt, RuntimeError)):
+        fit(model, [stop])
+    assert stop.diagnosis.stop_reason == "interrupted"
+    stop.restore()
+    model.save(tmp_path / "model.keras")
+    assert model.evaluate(*VAL, verbose=0) == pytest.approx(stop.best, rel=1e-5)
+    assert model.optimizer.learning_rate.numpy() == pytest.approx(0.03)
+    assert np.isfinite(model.fit(*TRAIN, **fit_once).history["loss"]).all()

@@ -50,21 +50,17 @@ def can_share(stream: Any) -> bool:
     """Whether reading it takes no batches away from `fit`."""
     if isinstance(stream, Iterator):
         return False
-    if _is_finite(stream):
+    if length(stream) not in (None, math.inf):
         return True
     # A repeated dataset starts afresh for each reader, unless a generator feeds it.
     if length(stream) == math.inf and hasattr(stream, "cardinality"):
-        return all(map(_is_finite, keras_internals.dataset_sources(stream)))
+        return None not in map(length, keras_internals.dataset_stages(stream))
     return False
 
 
 def is_grain(stream: Any) -> bool:
     """Grain's datasets hold no state. KerasHub hides their length, and gives `fit` the steps."""
     return type(stream).__module__.startswith("grain.")
-
-
-def _is_finite(stream: Any) -> bool:
-    return length(stream) not in (None, math.inf)
 
 
 def read(name: str, stream: Any, order: Callable[[int], Iterable[int]] = range) -> Iterator[Batch]:
