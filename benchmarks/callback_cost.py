@@ -59,7 +59,7 @@ CASES: dict[str, tuple[Callable[[], list[keras.Layer]], tuple[int, ...], int, in
 }
 
 
-def epoch_cost(name: str, epochs: int = 7) -> None:
+def epoch_cost(name: str, epochs: int = 10) -> None:
     layers, shape, rows, batch_size, monitor = CASES[name]
     keras.utils.set_random_seed(0)
     x = np.random.default_rng(0).normal(size=(rows * 5 // 4, *shape)).astype("float32")
@@ -72,9 +72,9 @@ def epoch_cost(name: str, epochs: int = 7) -> None:
     clock = keras.callbacks.LambdaCallback(lambda *_: starts.append(CLOCK()))
     options = {"validation_split": 0.2, "batch_size": batch_size, "verbose": 0}
     model.fit(x, y, epochs=epochs, callbacks=[clock, stop], **options)
-    # The first two epochs trace and compile. An even number follow.
-    ours = np.mean(spent[3:-2])
-    plain = np.mean(np.diff(starts)[2:]) - ours
+    # The first three epochs trace and compile.
+    ours = np.mean(spent[4:-2])
+    plain = np.mean(np.diff(starts)[3:]) - ours
     once = sum(spent) - ours * epochs
     row(name, f"{plain:.2f}", f"{100 * ours / plain:.0f}", f"{once:.1f}")
 

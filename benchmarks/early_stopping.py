@@ -19,8 +19,11 @@ from common import (
     split,
     table_data,
 )
+from sklearn.metrics import roc_auc_score
 
 import kerasreg
+
+COLUMNS = "Task", "Keras: error % / loss", "Ours", "Points gained", "Loss lower by %", "Epochs"
 
 
 class Shadow(keras.callbacks.Callback):
@@ -36,38 +39,25 @@ class Shadow(keras.callbacks.Callback):
         if self.stop_epoch is None:
             self.stock.on_epoch_end(epoch, logs)
             self.stop_epoch = self.stock.stopped_epoch or None
-        # Ours is next in the list. The run goes on until both have stopped.
+        # Ours is next in the list, and never stops sooner.
         self.model.stop_training = False
 
 
-class Both(kerasreg.callbacks.EarlyStopping):
-    shadow: Shadow
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        super().on_epoch_begin(epoch, logs)
-        self.model.stop_training = False
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        super().on_epoch_end(epoch, logs)
-        self.model.stop_training = bool(self.stopped_epoch and self.shadow.stop_epoch)
-
-
-def compare(model: keras.Model, train: Pair, val: Pair, test: Pair, batch_size: int) -> list[float]:
-    """Error, loss and epochs trained under Keras's callback, then under ours."""
-    ours = Both(validation_data=val, train_data=train, report=False)
-    ours.shadow = shadow = Shadow()
-    history = model.fit(
-        *train,
-        validation_data=val,
-        batch_size=batch_size,
-        epochs=500,
-        verbose=0,
-        callbacks=[shadow, ours],
-    )
-    last = history.epoch[-1]
-    result = [*score(model, test), (ours.stopped_epoch or last) + 1]
+def compare(
+    model: keras.Model,
+    train: Pair,
+    val: Pair,
+    test: Pair,
+    measure: Callable[[keras.Model, Pair], tuple[float, ...]] = score,
+    **options: Any,
+) -> list[float]:
+    """The measures and the epochs trained under Keras's callback, then under ours."""
+    shadow, ours = Shadow(), kerasreg.callbacks.EarlyStopping(report=False)
+    options |= {"validation_data": val, "epochs": 500, "verbose": 0}
+    epochs = len(model.fit(*train, callbacks=[shadow, ours], **options).epoch)
+    result = [*measure(model, test), epochs]
     model.set_weights(shadow.stock.best_weights)
-    return [*score(model, test), (shadow.stop_epoch or last) + 1, *result]
+    return [*measure(model, test), (shadow.stop_epoch or epochs - 1) + 1, *result]
 
 
 def convolutional() -> keras.Model:
@@ -96,6 +86,7 @@ def report(label: str, runs: list[list[float]]) -> None:
 
 
 def on_images(source: str, seeds: int) -> None:
+    header(*COLUMNS)
     images, test = load_images(source)
     wide, narrow = (lambda: mlp(784, relus(800, 800), 10)), (lambda: mlp(784, relus(256, 128), 10))
     sizes = [(2000, 1000), (10_000, 2000), (55_000, 5000)]
@@ -118,6 +109,7 @@ def on_images(source: str, seeds: int) -> None:
 
 
 def on_small_tables(splits: int) -> None:
+    header(*COLUMNS)
     sizes = {"wine": (80, [20, 50]), "breast_cancer": (200, [20, 150])}
     sizes |= {"digits": (300, [20, 150]), "diabetes": (200, [20, 150])}
     for name, (train_size, val_sizes) in sizes.items():
@@ -136,13 +128,60 @@ def on_small_tables(splits: int) -> None:
             report(f"{name}, {val_size} to validate", runs)
 
 
+def rare_class(x: np.ndarray, y: np.ndarray, seed: int) -> list[Pair]:
+    """Odd classes against even ones, thinned to 7% positives, and split 50 : 15 : 35."""
+    rng = np.random.default_rng(seed)
+    positive, negative = (rng.permutation(np.flatnonzero(y % 2 == side)) for side in (1, 0))
+    positive = positive[: round(len(negative) * 0.07 / 0.93)]
+    halves = [
+        np.split(rows, [len(rows) // 2, len(rows) * 65 // 100]) for rows in (positive, negative)
+    ]
+    parts = [rng.permutation(np.concatenate(pair)) for pair in zip(*halves)]
+    mean, spread = x[parts[0]].mean(axis=0), x[parts[0]].std(axis=0)
+    scaled = ((x - mean) / np.where(spread > 0, spread, 1)).clip(-10, 10).astype("float32")
+    return [(scaled[rows], y[rows] % 2) for rows in parts]
+
+
+def auc(model: keras.Model, data: Pair) -> tuple[float]:
+    return (roc_auc_score(data[1], model.predict_on_batch(data[0])[:, 0]),)
+
+
+def on_rare_classes(path: str, seeds: int) -> None:
+    tables, everything = np.load(path), []
+    header("Table", "Keras: test AUC", "Ours", "Gain")
+
+    def report_auc(label: str, runs: Any) -> None:
+        theirs, _, ours, _ = np.transpose(runs)
+        error = np.std(ours - theirs, ddof=1) / np.sqrt(len(runs))
+        gain = f"{np.mean(ours - theirs):+.3f} ± {error:.3f}"
+        row(label, f"{theirs.mean():.3f}", f"{ours.mean():.3f}", gain)
+
+    for name in (
+        key[:-2] for key in tables if key.endswith("/y") and tables[key].dtype.kind in "iu"
+    ):
+        runs = []
+        for seed in range(seeds):
+            keras.utils.set_random_seed(seed)
+            parts = rare_class(tables[f"{name}/x"], tables[f"{name}/y"], seed)
+            stack = [keras.Input(parts[0][0].shape[1:]), *relus(128, 128)]
+            model = keras.Sequential([*stack, keras.layers.Dense(1, "sigmoid")])
+            model.compile("adam", "binary_crossentropy")
+            balanced = dict(enumerate(len(parts[0][1]) / 2 / np.bincount(parts[0][1])))
+            runs.append(compare(model, *parts, auc, batch_size=32, class_weight=balanced))
+        report_auc(name, runs)
+        everything.append(runs)
+    report_auc("mean", np.mean(everything, axis=0))
+
+
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--small", action="store_true", help="small tables, over --seeds splits")
+    options.add_argument("--rare", help="an .npz of tables, as NAME/x and NAME/y, to make rare")
     arguments = options.parse_args()
     start = time.perf_counter()
-    header("Task", "Keras: error % / loss", "Ours", "Points gained", "Loss lower by %", "Epochs")
-    if arguments.small:
+    if arguments.rare:
+        on_rare_classes(arguments.rare, arguments.seeds)
+    elif arguments.small:
         on_small_tables(arguments.seeds)
     else:
         on_images(arguments.images, arguments.seeds)

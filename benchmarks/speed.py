@@ -15,7 +15,6 @@ GROUPS = [
     "layers",
     "recurrent",
     "optimizer",
-    "callback",
     "monte_carlo",
     "tools",
     "scaling",

@@ -234,60 +234,6 @@ def optimizer() -> None:
             )
 
 
-def timed_hooks(callback: keras.callbacks.Callback, spent: dict[str, list[float]]) -> None:
-    """Times the hooks themselves: whole fits differ by more than the 2% being measured."""
-
-    def timed(name: str, hook: Callable[..., None], *args: Any) -> None:
-        start = time.perf_counter()
-        hook(*args)
-        spent.setdefault(name, []).append(time.perf_counter() - start)
-
-    for name in ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_train_end"):
-        setattr(callback, name, partial(timed, name, getattr(callback, name)))
-
-
-def callback() -> None:
-    header(
-        "Network, examples",
-        "Epoch, ms",
-        "Keras's: % of `fit`",
-        "Logs: % of `fit`",
-        "Data: % of an epoch",
-        "Data: set-up, s",
-    )
-    for sizes, rows, epochs in (
-        ((128, 128), 2000, 20),
-        ((800, 800), 2000, 20),
-        ((800, 800), 20_000, 4),
-    ):
-        train, val = data(rows, (784,)), data(rows // 10, (784,))
-        model = mlp(784, relus(*sizes), 10)
-        fit = partial(model.fit, *train, validation_data=val, batch_size=128, verbose=0)
-        fit()
-        ours = partial(kerasreg.callbacks.EarlyStopping, patience=None, report=False)
-        stock = keras.callbacks.EarlyStopping(patience=epochs, restore_best_weights=True)
-        results = []
-        for stop in (stock, ours(), ours(validation_data=val, train_data=train)):
-            spent: dict[str, list[float]] = {}
-            timed_hooks(stop, spent)
-            start = time.perf_counter()
-            fit(epochs=epochs, callbacks=[stop])
-            before = time.perf_counter()
-            str(getattr(stop, "diagnosis", None))
-            inside = sum(map(sum, spent.values())) + time.perf_counter() - before
-            outside = time.perf_counter() - start - inside
-            results.append((inside, outside, np.median(spent["on_epoch_end"][2:])))
-        (keras_own, keras_rest, _), (logs, plain, _), (with_data, rest, each) = results
-        row(
-            f"784-{sizes[0]}-{sizes[1]}-10, {rows:,}",
-            f"{1000 * rest / epochs:.0f}",
-            f"{100 * keras_own / keras_rest:.1f}",
-            f"{100 * logs / plain:.1f}",
-            f"{100 * each * epochs / rest:.1f}",
-            f"{with_data - each * epochs:.2f}",
-        )
-
-
 def monte_carlo() -> None:
     header("Network", "Rows", "Loop, ms", "`predict_mc` is faster by")
     convs = [
@@ -350,9 +296,10 @@ def scaling() -> None:
 
     def validation_rows(count: int) -> Callable[[], Any]:
         model = mlp(784, relus(128), 10)
-        stop = kerasreg.callbacks.EarlyStopping(validation_data=data(count, (784,)), report=False)
-        model.fit(*data(32, (784,)), verbose=0, callbacks=[stop])
-        return stop.restore
+        stop, val = kerasreg.callbacks.EarlyStopping(report=False), data(count, (784,))
+        return partial(
+            model.fit, *data(32, (784,)), validation_data=val, verbose=0, callbacks=[stop]
+        )
 
     def depth(count: int) -> Callable[[], Any]:
         return partial(kerasreg.regularize, mlp(64, relus(*[64] * count), 10), dropconnect=0.1)

@@ -265,7 +265,9 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         if fit.was_stopped:
             return
         self._outcome, self._diagnosis, self._is_restored = None, None, False
-        scored = fit.propose(run, epoch, logs)
+        is_last = epoch + 1 == (self.params or {}).get("epochs")
+        may_stop = self.patience is not None and self.wait + 1 >= self.patience
+        scored = fit.propose(run, epoch, logs, is_last_chance=is_last or may_stop)
         run.record(epoch, logs)
         self._last_logs = logs
         logged = self.get_monitor_value(logs)

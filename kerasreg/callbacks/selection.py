@@ -31,26 +31,29 @@ class Selection:
         self._model, self._run, self._evaluation = model, run, evaluation
 
     def propose(
-        self, epoch: int, logs: dict[str, Any], validation: Validation, average: bool
+        self, epoch: int, logs: dict[str, Any], validation: Validation, is_last_chance: bool
     ) -> list[Candidate]:
-        """Adds our keys to `logs`. Returns the validated weights, then any averages, all scored."""
+        """Adds our keys to `logs`. Returns the validated weights, then any others, all scored."""
         evaluation = self._evaluation
-        if evaluation is None or (evaluation.sources.fit_validates and validation.logs is None):
+        if evaluation is None or evaluation.has_given_up:
             return []
-        if evaluation.has_given_up:
+        if evaluation.sources.fit_validates and validation.logs is None:
             return []
-        with self.borrowed_model(validation.weights) as held:
-            score = evaluation.measure(logs, validation.logs)
-            is_swapped = validation.weights is not None and not _equal(validation.weights, held)
-            live = Candidate(validation.weights or held, epoch, score, averaged=is_swapped)
-            candidates = [dataclasses.replace(live, score=math.nan) if live.has_nan else live]
+        held = self._model.get_weights()
+        is_swapped = validation.weights is not None and not _equal(validation.weights, held)
+        weights = validation.weights or held
+        # On JAX, `SwapEMAWeights` can leave the model sharing buffers with the optimizer.
+        loan = self.holding(weights, held) if uses_ema(self._model) else contextlib.nullcontext()
+        with preserved_generators(), loan:
+            live = Candidate(weights, epoch, evaluation.measure(logs, validation.logs), is_swapped)
             method = evaluation.method
-            if method and average and math.isfinite(candidates[0].score):
-                candidates += evaluation.averaged_candidates(live, self._run.average)
-            if method and is_swapped:
-                candidates.append(self._rescored(Candidate(held, epoch)))
+            if live.has_nan or not math.isfinite(live.score):
+                candidates = [dataclasses.replace(live, score=math.nan)]
+            else:
+                candidates = [live, *self._averages(live, is_last_chance)]
+                candidates += [self._rescored(Candidate(held, epoch))] if is_swapped else []
             if evaluation.method != method:
-                candidates = [self._rescored(candidate) for candidate in candidates]
+                candidates = [self._rescored(c) if c.is_scored else c for c in candidates]
             self._follow_method()
         self._discard_stale_logs(logs)
         return candidates if self._run.method else []
@@ -60,7 +63,10 @@ class Selection:
         run, evaluation = self._run, self._evaluation
         if evaluation is None:
             return False
-        with self.borrowed_model() as held:
+        if not self._model.built:
+            evaluation.start_early()
+        held = self._model.get_weights()
+        with self.holding(held, held):
             evaluation.start_early()
             if evaluation.method is None:
                 return False
@@ -74,7 +80,7 @@ class Selection:
         """The best weights as they would be restored."""
         run, evaluation = self._run, self._evaluation
         if evaluation is not None and run.method and run.best.is_scored:
-            with self.borrowed_model():
+            with self.holding(run.best.weights):
                 evaluation.start_early()
                 # The last check may rule calibration out, and then other weights may be best.
                 while self._follow_method():
@@ -85,18 +91,25 @@ class Selection:
         return Outcome(run.best.weights, run.best.score)
 
     @contextlib.contextmanager
-    def borrowed_model(self, weights: Weights | None = None) -> Iterator[Weights]:
-        """Puts `weights` in the model for a while. Yields the weights that it held."""
-        model = self._model
-        held = model.get_weights()
+    def holding(self, weights: Weights | None, held: Weights | None = None) -> Iterator[None]:
+        """Puts `weights` in the model for a while, and then those that it `held` before."""
+        held = held or self._model.get_weights()
         try:
-            # On JAX, `SwapEMAWeights` can leave them sharing buffers with the optimizer.
-            if weights is not None or uses_ema(model):
-                model.set_weights(weights or held)
+            if weights is not None:
+                self._model.set_weights(weights)
             with preserved_generators():
-                yield held
+                yield
         finally:
-            model.set_weights(held)
+            self._model.set_weights(held)
+
+    def _averages(self, live: Candidate, is_last_chance: bool) -> list[Candidate]:
+        run, evaluation = self._run, self._evaluation
+        if evaluation is None or live.epoch < run.ramp_end:
+            return []
+        if not evaluation.update_average(live.weights, run.average, is_last_chance):
+            return []
+        with self.holding(None, live.weights):
+            return evaluation.averaged_candidates(live, run.average)
 
     def _follow_method(self) -> bool:
         """Scores the leaders again if the way of scoring has changed. False if none is left."""
@@ -115,8 +128,8 @@ class Selection:
     def _rescored(self, candidate: Candidate) -> Candidate:
         if self._evaluation is None or self._evaluation.method is None:
             return candidate
-        self._model.set_weights(candidate.weights)
-        return dataclasses.replace(candidate, score=self._evaluation.score())
+        with self.holding(candidate.weights):
+            return dataclasses.replace(candidate, score=self._evaluation.score())
 
     def _discard_stale_logs(self, logs: dict[str, Any]) -> None:
         """From the history too, where a list that is cut short would break a data frame."""

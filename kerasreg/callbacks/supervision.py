@@ -67,7 +67,9 @@ class Supervision:
             self._recovery.adopt(run)
         return run
 
-    def propose(self, run: Run, epoch: int, logs: dict[str, Any]) -> list[Candidate]:
+    def propose(
+        self, run: Run, epoch: int, logs: dict[str, Any], is_last_chance: bool
+    ) -> list[Candidate]:
         """Adds our keys to `logs`, and returns the epoch's scored weights."""
         if any(layer.is_ramping for layer in self._ramping):
             run.ramp_end = epoch + 1
@@ -75,7 +77,7 @@ class Supervision:
         if validation.logs is not None:
             # As they stand now, because a callback before ours may have changed them.
             validation.logs = {k: logs.get(f"val_{k}", v) for k, v in validation.logs.items()}
-        return self._selection(run).propose(epoch, logs, validation, average=epoch >= run.ramp_end)
+        return self._selection(run).propose(epoch, logs, validation, is_last_chance)
 
     def validated(self, epoch: int) -> Candidate:
         """The weights that the epoch's logged value belongs to."""
@@ -94,7 +96,7 @@ class Supervision:
     def write_checkpoint(self, run: Run, outcome: Outcome) -> None:
         path = self._options["checkpoint"]
         if path and run.best is not self._checkpointed and run.best.is_scored:
-            with self._selection(run).borrowed_model(outcome.weights):
+            with self._selection(run).holding(outcome.weights):
                 checkpoint.write(self.model, path)
             self._checkpointed = run.best
 

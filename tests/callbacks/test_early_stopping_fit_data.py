@@ -275,3 +275,26 @@ def test_the_report_says_when_a_model_checkpoint_differs(data, best_only, tmp_pa
     saved = keras.saving.load_model(tmp_path / "raw.keras").get_weights()
     differs = any((a != b).any() for a, b in zip(saved, model.get_weights()))
     assert ("holds other weights" in notes(stop)) == differs == (data is None or not best_only)
+
+
+def test_a_frozen_base_runs_once_until_it_changes():
+    class Counting(kl.Dense):
+        examples = 0
+
+        def call(self, x):
+            if isinstance(x.shape[0], int):
+                Counting.examples += x.shape[0]
+            return super().call(x)
+
+    base, seen = Counting(16, "relu", trainable=False), []
+    model = compiled(
+        keras.Sequential([keras.Input((12,)), base, kl.Dense(3, "softmax")]), run_eagerly=True
+    )
+    count = at_epoch_end(lambda *_: seen.append(Counting.examples))
+    nudge = keras.callbacks.LambdaCallback(lambda epoch, _: base.bias.assign([epoch // 3] * 16))
+    stop = EarlyStopping(start_from_epoch=3)
+    fit(model, nudge, stop, count, epochs=5, batch_size=120)
+    # Keras itself runs it on the training and the validation set.
+    assert np.diff(seen)[1] == 240 < np.diff(seen)[3]
+    assert not notes(stop).startswith("No")
+    assert model.evaluate(*VAL, verbose=0) == pytest.approx(stop.best, rel=1e-5)

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from kerasreg._core.batches import example_width
 from kerasreg.callbacks.monitor import as_number
 from kerasreg.callbacks.scoring import log_entries
 from kerasreg.callbacks.scoring.averages import Averages
@@ -20,6 +21,10 @@ from kerasreg.callbacks.state.contest import Candidate, Outcome
 from kerasreg.layers._parts.kinds import ramping_layers
 
 LOSS_MONITORS = ("val_loss", "val_data_loss", log_entries.CALIBRATED_KEY)
+# An average moves slowly. With more numbers than this in the validation inputs or in the weights,
+# it is scored only every few epochs.
+_COSTLY_NUMBERS = 2**17
+_COSTLY_PERIOD = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Evaluation:
         self._logs_gap = sources.train is not None
         # A variational model's validation loss is meaningless without its KL term.
         self._with_penalty = False
+        self._is_costly = False
         self.constant_loss: float | None = None
         if sources.train is not None and sources.train_is_given:
             check_given(model, sources.train)
@@ -90,12 +96,21 @@ class Evaluation:
         self._skips.insisted.clear()
         return self._monitored(score) if score and self._key else math.nan
 
+    def update_average(self, live: Weights, average: RunningAverage, is_last_chance: bool) -> bool:
+        """Adds `live` to the average, and says whether the averages are to be scored now."""
+        if not self._settings.average:
+            return False
+        # A frozen kernel need not be blended, but moving statistics must be.
+        blended = [
+            keras.backend.is_float_dtype(w.dtype) and (w.trainable or len(w.shape) < 2)
+            for w in self._model.weights
+        ]
+        average.update(live, blended)
+        return is_last_chance or not self._is_costly or average.count % _COSTLY_PERIOD == 0
+
     def averaged_candidates(self, live: Candidate, average: RunningAverage) -> list[Candidate]:
-        """Adds `live` to the average, and scores it and the optimizer's own average."""
-        if not self._settings.average or self._judge is None:
-            return []
-        is_float = [keras.backend.is_float_dtype(w.dtype) for w in self._model.weights]
-        average.update(live.weights, is_float)
+        """Scores the running average, and the optimizer's own."""
+        assert self._judge is not None
         return [
             Candidate(weights, live.epoch, self.score(), averaged=True)
             for weights in self._averages.install_each(live.weights, average, self._judge.rows)
@@ -164,6 +179,10 @@ class Evaluation:
             most_rows=self._settings.most_rows,
         )
         self._with_penalty = bool(ramping_layers(model))
+        if sources.validation is not None:
+            inputs = sources.validation.size * example_width(sources.validation.first.x)
+            weights = sum(math.prod(w.shape) for w in model.weights)
+            self._is_costly = max(inputs, weights) > _COSTLY_NUMBERS
         if sources.validation is not None and not self._with_penalty:
             shapes = self._judge.output_shapes
             self.constant_loss = log_entries.constant_loss(model, sources.validation, shapes)

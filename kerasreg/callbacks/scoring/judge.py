@@ -1,5 +1,6 @@
 """Scores in the fastest way that Keras agrees with, and gives up whatever it does not."""
 
+import dataclasses
 import enum
 import functools
 import math
@@ -13,6 +14,7 @@ from kerasreg._core.batches import ELEMENTS_PER_CALL, example_width
 from kerasreg._core.compiled_loss import CompiledLoss, is_summed
 from kerasreg.callbacks.monitor import as_number
 from kerasreg.callbacks.scoring.examples import Examples
+from kerasreg.callbacks.scoring.frozen_base import FrozenBase
 from kerasreg.callbacks.scoring.keras_scorer import KerasScorer
 from kerasreg.callbacks.scoring.output_layer import NotFoldable, OutputLayer, trace_calls
 from kerasreg.callbacks.scoring.probe_scorer import ProbeScorer
@@ -29,6 +31,7 @@ _RANDOM_TOLERANCE = 0.25
 class Way(enum.IntEnum):
     """From the fastest to the most general."""
 
+    FROZEN_FEATURES = enum.auto()
     JOINED_BATCHES = enum.auto()
     KERAS_BATCHES = enum.auto()
     EVALUATE = enum.auto()
@@ -56,7 +59,6 @@ class Judge:
         self.disagreement: str | None = None
         self.head: OutputLayer | None = None
         self.output_shapes: list[tuple[int, ...]] = []
-        self.way = Way.JOINED_BATCHES
         examples = sources.validation or sources.train
         assert examples is not None
         try:
@@ -67,10 +69,17 @@ class Judge:
             skips.skip(str(reason), "calibration")
         except Exception:
             skips.skip("the model cannot be traced from its inputs' shapes", "calibration")
-        self.rows = self._joined_rows(examples, most_rows)
-        if self.rows is None:
+        self._most_rows = most_rows
+        self._base = self._frozen_base(examples)
+        self.way = Way.FROZEN_FEATURES if self._base else Way.JOINED_BATCHES
+        if not self._base and self.rows is None:
             self.way = Way.KERAS_BATCHES
-        self._forget_scorers()
+
+    @property
+    def rows(self) -> int | None:
+        """How many training examples to run through the whole model in one call."""
+        examples = self._sources.validation or self._sources.train
+        return self._joined_rows(examples) if examples else None
 
     @property
     def method(self) -> str | None:
@@ -82,9 +91,6 @@ class Judge:
     def checked_score(self, logged: Mapping[str, Any] | None) -> Score | None:
         """The score of the weights that Keras has just validated, if Keras agrees with it."""
         self._checks += 1
-        # The check costs a batch, so it grows rarer. The restored model is always checked.
-        if self.head and self._checks.bit_count() == 1:
-            self._check_folding()
         while self.way is not Way.LOGS:
             try:
                 score = self.score()
@@ -92,12 +98,22 @@ class Judge:
             except Exception as error:
                 objection = f"the validation data could not be scored ({brief(error)})"
             if objection is None:
-                return score
+                # The check costs two batches, so it grows rarer. The restored model gets one too.
+                if self.head and math.log(self._checks, 4).is_integer():
+                    self._check_folding()
+                return score if self.head else dataclasses.replace(score, calibration=None)
             self._step_down(objection)
         return None
 
     def score(self) -> Score:
-        score = self._validation_scorer.score()
+        try:
+            score = self._validation_scorer.score()
+        except Exception:
+            if self.head is None or self.way is Way.FROZEN_FEATURES:
+                raise
+            # The guess at the logits may not even have the shape of the outputs.
+            self.drop_calibration()
+            return self.score()
         if not score.logits_agree:
             self.drop_calibration()
         return score
@@ -144,7 +160,7 @@ class Judge:
 
     def _difference(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
         tolerance = _RANDOM_TOLERANCE if self._is_random else self._rounding
-        if self.way is Way.JOINED_BATCHES:
+        if self.way < Way.KERAS_BATCHES:
             # Here a false alarm costs only speed.
             tolerance /= 10
         for key in self._checked:
@@ -164,13 +180,20 @@ class Judge:
             self._skips.skip(objection, "averaging", "calibration", "true gap")
         self._forget_scorers()
 
-    def _joined_rows(self, examples: Examples, most_rows: int | None) -> int | None:
+    def _frozen_base(self, examples: Examples) -> FrozenBase | None:
+        try:
+            return FrozenBase.of(self._model, examples.size)
+        except Exception:
+            # It only saves time.
+            return None
+
+    def _joined_rows(self, examples: Examples) -> int | None:
         """How many examples to score in one call, or None to keep to Keras's batches."""
-        if fixed_batch_size(self._model) or is_summed(self._model):
+        if self.way >= Way.KERAS_BATCHES or fixed_batch_size(self._model) or is_summed(self._model):
             return None
         size = examples.batch_sizes[0]
         width = example_width(examples.first.x) + self._outputs_per_example
-        rows = min(ELEMENTS_PER_CALL // width, most_rows or _MOST_ROWS)
+        rows = min(ELEMENTS_PER_CALL // width, self._most_rows or _MOST_ROWS)
         count = min(rows // size, _MOST_BATCHES_JOINED)
         return count * size if count > 1 else None
 
@@ -182,8 +205,6 @@ class Judge:
         """Each is made again when next needed, because tracing takes time."""
         vars(self).pop("_validation_scorer", None)
         vars(self).pop("_train_scorer", None)
-        if self.way is not Way.JOINED_BATCHES:
-            self.rows = None
 
     @functools.cached_property
     def _keras_scorer(self) -> KerasScorer:
@@ -196,8 +217,7 @@ class Judge:
         if self.way >= Way.EVALUATE:
             return self._keras_scorer
         assert self._sources.validation is not None
-        options = self._with_metrics, self.head, self._outputs_per_example
-        return ProbeScorer(self._model, self._sources.validation, self.rows, *options)
+        return self._probe_scorer(self._sources.validation, self._with_metrics, self.head)
 
     @functools.cached_property
     def _train_scorer(self) -> KerasScorer | ProbeScorer:
@@ -206,4 +226,15 @@ class Judge:
         # With no validation data to check against, only Keras's own way is safe.
         if self.way >= Way.EVALUATE or sources.validation is None:
             return KerasScorer(self._model, sources.train, sources.train_is_given)
-        return ProbeScorer(self._model, sources.train, self.rows)
+        return self._probe_scorer(sources.train, with_metrics=False, head=None)
+
+    def _probe_scorer(
+        self, examples: Examples, with_metrics: bool, head: OutputLayer | None
+    ) -> ProbeScorer:
+        base = self._base if self.way is Way.FROZEN_FEATURES else None
+        if base is not None:
+            examples = base.features_of(examples)
+        rows = self._joined_rows(examples)
+        return ProbeScorer(
+            self._model, examples, rows, with_metrics, head, self._outputs_per_example, base
+        )

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -67,7 +68,7 @@ class OutputLayer:
     def _keeps_constraints(self, *harmless: type) -> bool:
         return all(w.constraint is None or isinstance(w.constraint, harmless) for w in self._scaled)
 
-    def run(self, model: keras.Model, x: Any, from_logits: bool) -> tuple[Any, Tensor]:
+    def run(self, model: Callable[..., Any], x: Any, from_logits: bool) -> tuple[Any, Tensor]:
         """The model's outputs and logits. Saturated probabilities no longer hold the logits."""
         if from_logits:
             outputs = model(x, training=False)

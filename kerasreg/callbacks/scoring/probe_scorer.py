@@ -3,7 +3,7 @@
 import collections
 import inspect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -31,7 +31,10 @@ _ADDED = ("errors", "metric")
 
 
 class ProbeScorer:
-    """`rows` joins Keras's batches into larger ones. With `head`, it also finds the temperature."""
+    """`rows` joins Keras's batches into larger ones. With `head`, it also finds the temperature.
+
+    `run` stands in for calling the model, where the examples hold a frozen base's features.
+    """
 
     def __init__(
         self,
@@ -41,9 +44,11 @@ class ProbeScorer:
         with_metrics: bool = False,
         head: OutputLayer | None = None,
         logits_per_example: int = 1,
+        run: Callable[..., Any] | None = None,
     ) -> None:
         self._model, self._examples, self._rows = model, examples, rows
         self._with_metrics, self._head = with_metrics, head
+        self._run = model if run is None else run
         self._loss = CompiledLoss.of(model)
         self._rounding = rounding_of(model)
         self._variables = all_variables(model)
@@ -120,9 +125,9 @@ class ProbeScorer:
         zeros = {id(v): ops.zeros(v.shape, v.dtype) for v in self._metric_variables}
         with stateless(self._variables, zeros):
             if self._head is None or self._loss is None:
-                outputs = model(x, training=False)
+                outputs = self._run(x, training=False)
             else:
-                outputs, logits = self._head.run(model, x, self._loss.from_logits)
+                outputs, logits = self._head.run(self._run, x, self._loss.from_logits)
                 weights = feed.get("class_weight", feed.get("weight"))
                 inverses = ops.max(feed["inverses"], axis=0)
                 parts = (

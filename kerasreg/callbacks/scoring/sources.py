@@ -121,9 +121,9 @@ def _fit_sample(fit: Mapping[str, Any] | None, validation: Examples) -> Examples
         raise Unreadable("the callback was not run by `fit`")
     parts = fit.get("x"), fit.get("y"), fit.get("sample_weight")
     data = _shared("training", parts, fit.get("steps_per_epoch"))
-    # A quarter of the validation set keeps the cost low. Small examples cost next to nothing.
+    # An eighth of the validation set keeps the cost low. Small examples cost next to nothing.
     least = np.clip(ELEMENTS_PER_CALL // max(example_width(validation.first.x), 1), 64, 256)
-    size = int(np.clip(validation.size // 4, least, 2048))
+    size = int(np.clip(validation.size // 8, least, 2048))
     reading = Reading(validation.reading.batch_size, class_weight=fit.get("class_weight"))
     try:
         return Examples.sample("train_data", data, reading, size)
