@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from kerasreg._core.compiled_loss import CompiledLoss
-from kerasreg._core.tensors import Tensor, widen
+from kerasreg._core.tensors import Tensor
 
 
 class _MaskReader(keras.Layer):
@@ -26,7 +26,7 @@ class _MaskReader(keras.Layer):
 
 
 class LogitSums:
-    """`one_at_a_time` spares memory where the logits are large."""
+    """`one_at_a_time` goes through a batch example by example, to spare memory."""
 
     def __init__(self, loss: CompiledLoss, one_at_a_time: bool) -> None:
         self._loss, self._one_at_a_time = loss, one_at_a_time
@@ -41,58 +41,75 @@ class LogitSums:
         the loss that Keras may clip away; and `errors`, the number of examples predicted wrongly.
         """
         loss, counted = self._loss, self._read_mask(outputs)
-        logits = ops.reshape(widen(logits), ops.shape(outputs))
+        logits = ops.reshape(logits, ops.shape(outputs))
         if loss.kind == "sparse":
             labels = ops.cast(ops.reshape(labels, ops.shape(counted)), "int32")
             if loss.ignore_class is not None:
                 counted *= ops.cast(ops.not_equal(labels, loss.ignore_class), "float32")
             labels = ops.where(counted > 0, labels, 0)
         else:
-            labels = ops.cast(ops.reshape(labels, ops.shape(logits)), logits.dtype)
-        shares = ops.cast(self._shares(counted, weights), logits.dtype)
+            labels = ops.reshape(labels, ops.shape(logits))
+        batch = logits, labels, self._shares(counted, weights)
+        is_half = "16" in keras.backend.standardize_dtype(outputs.dtype)
+        if not self._one_at_a_time:
+            return self._sums(*batch, inverses, is_half)
+
+        def add_example(index: Tensor, totals: dict[str, Tensor]) -> dict[str, Tensor]:
+            # Reading the totals makes each turn wait, where TensorFlow would run ten at once.
+            index = ops.where(totals["errors"] < 0, 0, index)
+            example = (ops.take(part, ops.reshape(index, (1,)), axis=0) for part in batch)
+            sums = self._sums(*example, inverses, is_half)  # type: ignore[call-arg]
+            return {key: totals[key] + ops.reshape(sums[key], shapes[key]) for key in totals}
+
+        shapes = {"sums": (inverses.shape[0], 3), "saturated": (), "errors": ()}
+        zeros = {key: ops.zeros(shape, "float32") for key, shape in shapes.items()}
+        return ops.fori_loop(0, ops.shape(logits)[0], add_example, zeros)
+
+    def _sums(
+        self, logits: Tensor, labels: Tensor, shares: Tensor, inverses: Tensor, is_half: bool
+    ) -> dict[str, Tensor]:
+        loss, logits = self._loss, ops.cast(logits, "float32")
+        if loss.kind != "sparse":
+            labels = ops.cast(labels, "float32")
         if loss.kind == "binary":
             # Each label is a two-class problem whose other logit is zero.
-            shares = shares[..., None] / ops.cast(ops.shape(logits)[-1], logits.dtype)
+            shares = shares[..., None] / ops.cast(ops.shape(logits)[-1], "float32")
             logits = ops.stack([ops.zeros_like(logits), logits], axis=-1)
             labels = ops.stack([1 - labels, labels], axis=-1)
 
-        logits = logits - ops.max(logits, axis=-1, keepdims=True)
-        # The targets' total, their weighted logit, and the logit of the likeliest target.
-        if loss.kind == "sparse":
-            mass, matched = 1.0, ops.take_along_axis(logits, labels[..., None], axis=-1)[..., 0]
-            likeliest = matched
-        else:
-            mass, matched = ops.sum(labels, axis=-1), ops.sum(labels * logits, axis=-1)
-            top = ops.argmax(labels, axis=-1)[..., None]
-            likeliest = ops.take_along_axis(logits, top, axis=-1)[..., 0]
-        if loss.label_smoothing:
+        def targeted(values: Tensor) -> Tensor:
+            """The sum over classes of the values times their targets."""
             smoothing = loss.label_smoothing
-            mass = (1 - smoothing) * mass + smoothing
-            matched = (1 - smoothing) * matched + smoothing * ops.mean(logits, axis=-1)
+            if loss.kind == "sparse":
+                total = ops.take_along_axis(values, labels[..., None], axis=-1)[..., 0]
+            else:
+                total = ops.sum(labels * values, axis=-1)
+            if not smoothing:
+                return total
+            return (1 - smoothing) * total + smoothing * ops.mean(values, axis=-1)
 
-        def sums_at(inverses: Tensor) -> Tensor:
-            inverses = ops.reshape(inverses, (-1, *[1] * len(matched.shape)))
-            terms = ops.exp(inverses[..., None] * logits)
-            total = ops.sum(terms, axis=-1)
-            terms = terms * logits
-            mean = ops.sum(terms, axis=-1) / total
-            variance = ops.sum(terms * logits, axis=-1) / total - mean * mean
-            rows = (
-                mass * ops.log(total) - inverses * matched,
-                mass * mean - matched,
-                mass * variance,
-            )
-            places = tuple(range(1, len(total.shape)))
-            return ops.stack([ops.sum(row * shares, axis=places) for row in rows], axis=-1)
+        logits = logits - ops.max(logits, axis=-1, keepdims=True)
+        matched = targeted(logits)
+        mass = 1.0 if loss.kind == "sparse" else targeted(ops.ones_like(logits))
+        inverses = ops.reshape(inverses, (-1, *[1] * len(matched.shape)))
+        terms = ops.exp(inverses[..., None] * logits)
+        total = ops.sum(terms, axis=-1)
+        terms = terms * logits
+        mean = ops.sum(terms, axis=-1) / total
+        variance = ops.sum(terms * logits, axis=-1) / total - mean * mean
+        rows = mass * ops.log(total) - inverses * matched, mass * mean - matched, mass * variance
+        places = tuple(range(1, len(total.shape)))
 
-        inverses = ops.cast(inverses, logits.dtype)
-        sums = _in_turn(sums_at, inverses) if self._one_at_a_time else sums_at(inverses)
-        is_wrong = ops.logical_and(likeliest < 0, shares > 0)
-        is_wrong = ops.any(ops.reshape(is_wrong, (ops.shape(is_wrong)[0], -1)), axis=1)
+        likeliest = labels if loss.kind == "sparse" else ops.argmax(labels, axis=-1)
+        is_wrong = ops.take_along_axis(logits, likeliest[..., None], axis=-1)[..., 0] < 0
+        is_wrong = ops.reshape(ops.logical_and(is_wrong, shares > 0), (ops.shape(logits)[0], -1))
+        # Beyond this loss, probabilities are rounded or clipped.
+        limit = min(4.0 if is_half else 12.0, -math.log(keras.config.epsilon() * logits.shape[-1]))
+        saturated = 0.0 if loss.from_logits else targeted(ops.relu(-logits - limit))
         return {
-            "sums": sums,
-            "saturated": ops.sum(self._saturated(outputs, logits, labels, matched) * shares),
-            "errors": ops.sum(ops.cast(is_wrong, "float32")),
+            "sums": ops.stack([ops.sum(row * shares, axis=places) for row in rows], axis=-1),
+            "saturated": ops.sum(saturated * shares),
+            "errors": ops.sum(ops.cast(ops.any(is_wrong, axis=1), "float32")),
         }
 
     def _shares(self, counted: Tensor, weights: Any) -> Tensor:
@@ -108,32 +125,3 @@ class LogitSums:
             return shares
         by_weight = self._loss.reduction == "mean_with_sample_weight"
         return ops.divide_no_nan(shares, ops.sum(shares if by_weight else counted))
-
-    def _saturated(
-        self, outputs: Tensor, logits: Tensor, labels: Tensor, matched: Tensor
-    ) -> Tensor:
-        """How far each loss passes the point where probabilities are rounded or clipped."""
-        if self._loss.from_logits:
-            return ops.zeros_like(matched)
-        is_half = "16" in keras.backend.standardize_dtype(outputs.dtype)
-        limit = min(4.0 if is_half else 12.0, -math.log(keras.config.epsilon() * logits.shape[-1]))
-        if self._loss.kind == "sparse" and not self._loss.label_smoothing:
-            return ops.relu(-matched - limit)
-        excess = ops.relu(-logits - limit)
-        smoothed = self._loss.label_smoothing * ops.mean(excess, axis=-1)
-        if self._loss.kind == "sparse":
-            return smoothed + ops.take_along_axis(excess, labels[..., None], axis=-1)[..., 0]
-        return smoothed + ops.sum(labels * excess, axis=-1)
-
-
-def _in_turn(sums_at: Any, inverses: Tensor) -> Tensor:
-    """A loop, because branches of a graph may run at once and each hold a copy of the logits."""
-    count = inverses.shape[0]
-
-    def add_row(index: Tensor, rows: Tensor) -> Tensor:
-        # Reading `rows` makes each turn wait for the one before.
-        inverse = ops.where(ops.isnan(rows[0, 0]), rows[0, 0], ops.take(inverses, index))
-        is_this_row = ops.equal(ops.arange(count), index)[:, None]
-        return ops.where(is_this_row, sums_at(inverse), rows)
-
-    return ops.fori_loop(0, count, add_row, ops.zeros((count, 3), inverses.dtype))

@@ -26,6 +26,8 @@ from kerasreg.callbacks.scoring.score import Score, is_close, rounding_of
 # Up to this many logits an example, all knots are summed at once. Beyond, a few at a time.
 _FEW_LOGITS = 64
 _KNOTS_AT_A_TIME = 3
+# Beyond this many, one example at a time too.
+_MANY_LOGITS = 2**13
 # Counts and metric states add up over batches. Losses are averaged.
 _ADDED = ("errors", "metric")
 
@@ -59,7 +61,9 @@ class ProbeScorer:
         self._knot_count = len(temperature.KNOTS) if has_few else _KNOTS_AT_A_TIME
         self._last_knot = 0
         if self._loss is not None and head is not None:
-            self._logit_sums = LogitSums(self._loss, one_at_a_time=not has_few)
+            self._logit_sums = LogitSums(
+                self._loss, one_at_a_time=logits_per_example > _MANY_LOGITS
+            )
         self._probe = Probe(model, self._forward)
 
     def score(self) -> Score:
