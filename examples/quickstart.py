@@ -49,7 +49,7 @@ regularised = build(
     kerasreg.layers.VanillaDropout(0.2),
     kerasreg.layers.DropConnectDense(256, 0.3, activation="relu", kernel_regularizer=penalty),
 )
-stop = kerasreg.callbacks.EarlyStopping(validation_data=val, train_data=train)
+stop = kerasreg.callbacks.EarlyStopping()
 regularised.fit(*train, validation_data=val, epochs=60, verbose=0, callbacks=[stop])
 
 with tempfile.TemporaryDirectory() as folder:

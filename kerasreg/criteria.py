@@ -100,7 +100,7 @@ class SuccessiveIncreases(Criterion):
 class Gap(Criterion):
     """Stops when the validation loss exceeds the training loss by more than `threshold`.
 
-    Give the callback `train_data`, so that both are measured without dropout or penalties.
+    Where the callback can score both sets, it measures them without dropout or penalties.
 
     Args:
         threshold: Limit on `val_loss - train_loss`.

@@ -87,7 +87,7 @@ def proximal_finds_the_lasso():
 def stop_decisions():
     train, val = noisy_classes()
     decisions = []
-    for data in ({}, {"validation_data": val, "train_data": train}):
+    for data in ({"validation_data": False}, {}, {"validation_data": val, "train_data": train}):
         model = classifier(keras.layers.Dense(48, "relu", name="hidden", kernel_regularizer="l2"))
         model.set_weights([0.3 * normal(*w.shape) for w in model.weights])
         stop = EarlyStopping(patience=3, report=False, **data)

@@ -76,6 +76,7 @@ def arguments():
             "average_weights": False,
             "calibrate": False,
             "include_initial": True,
+            "checkpoint": "best.keras",
             "backup_dir": "backups",
             "validation_steps": 3,
             "batch_size": 7,

@@ -15,7 +15,7 @@ train, val = (x[:100], x[:100, 0] > 0), (x[100:], x[100:, 0] > 0)
 hidden = kerasreg.layers.DropConnectDense(32, activation="relu")
 model = keras.Sequential([keras.Input((8,)), hidden, keras.layers.Dense(1, "sigmoid")])
 model.compile(keras.optimizers.Adam(0.02), "binary_crossentropy")
-stop = kerasreg.callbacks.EarlyStopping(validation_data=val, train_data=train)
+stop = kerasreg.callbacks.EarlyStopping()
 model.fit(*train, validation_data=val, epochs=8, verbose=0, callbacks=[stop])
 model.save("model.keras")
 assert abs(keras.saving.load_model("model.keras").evaluate(*val, verbose=0) - stop.best) < 1e-4

@@ -1,0 +1,89 @@
+"""The private parts of Keras's training loop that `keras_internals.py` relies on."""
+
+import keras
+import numpy as np
+import pytest
+from setups import TRAIN, VAL, compiled, dataset, mlp
+from support import BACKEND, assert_same_weights
+
+from kerasreg._core import keras_internals
+
+only_jax = pytest.mark.skipif(BACKEND != "jax", reason="only JAX empties variables in a step")
+
+
+def test_running_fit_arguments():
+    model, seen = compiled(mlp()), {}
+    spy = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: seen.update(keras_internals.running_fit_arguments(model))
+    )
+    options = {"class_weight": {0: 2.0}, "batch_size": 9, "validation_batch_size": 7}
+    options |= {"validation_steps": 1, "steps_per_epoch": 2}
+    model.fit(*TRAIN, validation_split=0.25, verbose=0, callbacks=[spy], **options)
+    assert options.items() <= {name: seen[name] for name in options}.items()
+    assert_same_weights([seen["x"], seen["y"]], [part[:90] for part in TRAIN])
+    assert_same_weights(seen["validation_data"][:2], [part[90:] for part in TRAIN])
+    assert seen["sample_weight"] is None
+    assert spy in seen["callbacks"].callbacks
+    assert keras_internals.running_fit_arguments(model) is None
+
+
+def test_has_loss_weights():
+    assert keras_internals.has_loss_weights(compiled(mlp(), loss_weights=[2.0]))
+    assert not keras_internals.has_loss_weights(compiled(mlp()))
+
+
+def test_chosen_cross_entropy():
+    model = compiled(mlp(), "crossentropy")
+    assert keras_internals.chosen_cross_entropy(model) is None
+    model.test_on_batch(*VAL)
+    chosen = keras_internals.chosen_cross_entropy(model)
+    assert chosen is keras.losses.sparse_categorical_crossentropy
+
+
+def test_dataset_stages():
+    stages = keras_internals.dataset_stages(dataset(VAL, 40).repeat())
+    assert [int(stage.cardinality()) for stage in stages] == [-1, 3, 120]
+
+
+@only_jax
+def test_is_lost_and_forget_step():
+    model = compiled(mlp())
+    model.test_on_batch(*VAL)
+    before = model.get_weights()
+    assert not any(map(keras_internals.is_lost, model.weights))
+    with pytest.raises(ValueError, match="incompatible"):
+        model.evaluate(VAL[0][:, :5], VAL[1], verbose=0)
+    assert all(map(keras_internals.is_lost, model.weights))
+    assert not model._jax_state_synced
+    keras_internals.forget_step(model)
+    assert model._jax_state_synced
+    model.set_weights(before)
+    model.weights[0].value.delete()
+    assert keras_internals.is_lost(model.weights[0])
+
+
+@only_jax
+def test_kept_on_failure():
+    model = compiled(mlp())
+    before = model.test_on_batch(*VAL)
+    with pytest.raises(ValueError, match="incompatible"), keras_internals.kept_on_failure(model):
+        model.evaluate(VAL[0][:, :5], VAL[1], verbose=0)
+    assert model.test_on_batch(*VAL) == before
+
+
+def test_back_up_atomically(tmp_path):
+    model, contents = compiled(mlp()), []
+    for name in ("stock", "atomic"):
+        backup = keras.callbacks.BackupAndRestore(tmp_path / name, double_checkpoint=True)
+        backup.set_model(model)
+        for epoch in range(2):
+            if name == "stock":
+                backup.on_epoch_end(epoch)
+            else:
+                keras_internals.back_up_atomically(backup, epoch, None)
+        files = sorted((tmp_path / name).iterdir())
+        contents.append([(f.name, f.read_text() if "json" in f.name else None) for f in files])
+    assert contents[0] == contents[1]
+    fresh = compiled(mlp())
+    fresh.load_weights(tmp_path / "atomic/latest.weights.h5")
+    np.testing.assert_array_equal(fresh.get_weights()[0], model.get_weights()[0])
