@@ -86,6 +86,10 @@ def score(model: keras.Model, data: Pair) -> tuple[float, float]:
     outputs = np.concatenate(
         [model.predict_on_batch(x[i : i + 1000]) for i in range(0, len(x), 1000)]
     )
+    return score_outputs(outputs, y)
+
+
+def score_outputs(outputs: np.ndarray, y: np.ndarray) -> tuple[float, float]:
     if outputs.shape[1] == 1:
         return float("nan"), float(np.mean((outputs[:, 0] - y) ** 2))
     chances = outputs[np.arange(len(y)), y.astype(int)]
