@@ -70,7 +70,7 @@ def fine_tuning(path: str, seed: int) -> Iterator[Task]:
             "hf://timm/resnet18.a1_in1k", num_classes=10, activation="softmax"
         )
         model.preprocessor.image_size = (64, 64)
-        model.compile(keras.optimizers.Adam(3e-4), CROSS_ENTROPY)
+        model.compile(keras.optimizers.Adam(1e-3), CROSS_ENTROPY)
         return model
 
     (x, y), test = load_cifar10(path)

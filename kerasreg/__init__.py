@@ -4,6 +4,7 @@ from kerasreg import callbacks, criteria, layers, optimizers, regularizers
 from kerasreg.diagnosis.diagnose import diagnose
 from kerasreg.diagnosis.report import Diagnosis
 from kerasreg.sparse.sparsity import Sparsity, WeightSparsity, sparsity
+from kerasreg.surgery.recipe import recipe
 from kerasreg.surgery.regularize import regularize
 from kerasreg.surgery.strip import strip
 from kerasreg.tuning.search import TuneResult
@@ -25,6 +26,7 @@ __all__ = [
     "layers",
     "optimizers",
     "predict_mc",
+    "recipe",
     "regularize",
     "regularizers",
     "sparsity",

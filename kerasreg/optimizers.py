@@ -1,7 +1,6 @@
 """Proximal steps for any Keras optimizer."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +8,13 @@ import keras
 from keras import ops
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import is_stock
+from kerasreg._core.anatomy import is_kernel
+from kerasreg._core.keras_internals import variable_index
+from kerasreg._core.optimizer_extension import Extension, public_class
+from kerasreg._core.optimizer_parts import scaled_like
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.tensors import Tensor
+from kerasreg._core.training_penalty import TrainingPenalty
 from kerasreg.regularizers import ElasticNet, GroupLasso
 
 __all__ = ["Proximal"]
@@ -19,7 +22,6 @@ __all__ = ["Proximal"]
 # A narrower dead zone loses zeros to minibatch noise; a wider one is slow to cross.
 _RADIUS_IN_STEPS = 10.0
 _MIN_RADIUS = 1e-12
-_register = keras.saving.register_keras_serializable("kerasreg", "Proximal")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,8 @@ class _Kink:
 
 
 def _kink_of(regularizer: Any) -> _Kink | None:
+    if isinstance(regularizer, TrainingPenalty):
+        return _kink_of(regularizer.in_training)
     if isinstance(regularizer, ElasticNet):
         kink = _Kink(regularizer.strength * regularizer.l1_ratio)
     elif isinstance(regularizer, GroupLasso):
@@ -63,8 +67,8 @@ def _kink_of(regularizer: Any) -> _Kink | None:
     return kink if kink.strength > 0 else None
 
 
-@_register
-class Proximal(keras.optimizers.Optimizer):
+@keras.saving.register_keras_serializable("kerasreg")
+class Proximal(Extension):
     """Wraps an optimizer so that L1 and group penalties reach exact zeros.
 
     It acts on weights regularised with `L1`, `ElasticNet`, `GroupLasso`, `keras.regularizers.L1`
@@ -75,6 +79,12 @@ class Proximal(keras.optimizers.Optimizer):
 
     In a custom training loop, the gradients must include the penalties (`model.losses`).
 
+    ```python
+    model.compile(kerasreg.optimizers.Proximal("adam"), "sparse_categorical_crossentropy")
+    with kerasreg.recipe(model, l1=1e-3):
+        model.fit(x, y, epochs=20)
+    ```
+
     Args:
         optimizer: A Keras optimizer or its name.
     """
@@ -82,35 +92,44 @@ class Proximal(keras.optimizers.Optimizer):
     def __new__(cls, optimizer: Any) -> Any:
         optimizer = _as_optimizer(optimizer)
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-            config = {**optimizer.get_config(), "inner_optimizer": cls(optimizer.inner_optimizer)}
-            return keras.optimizers.LossScaleOptimizer(**config)
-        return object.__new__(_proximal_subclass(_public_class(optimizer)))
+            return scaled_like(optimizer, cls(optimizer.inner_optimizer))
+        # On PyTorch an optimizer's own type is a fused subclass that skips `update_step`.
+        return cls.blank(public_class(optimizer))
 
     def __init__(self, optimizer: Any) -> None:
-        optimizer = _as_optimizer(optimizer)
-        config = optimizer.get_config()
-        if isinstance(config["learning_rate"], dict):
-            config["learning_rate"] = _learning_rate_schedule(optimizer)
-        super().__init__(**config)
-        copy_decay_exclusions(optimizer, self)
+        super().__init__(_as_optimizer(optimizer))
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
             return
         super().build(variables)
-        self._kinks = [_kink_of(getattr(v, "regularizer", None)) for v in variables]
+        regularizers = [getattr(v, "regularizer", None) for v in variables]
+        has_state = [_kink_of(regularizer) is not None for regularizer in regularizers]
+        if not any(
+            _kink_of(getattr(regularizer, "own", regularizer)) for regularizer in regularizers
+        ):
+            # The penalty is a recipe's, which may come later and is not in a saved file.
+            has_state = list(map(is_kernel, variables))
         # Where a weight is zero, the subgradient in units of the strength. Elsewhere zero.
         self._subgradients = [
-            kink and self.add_variable_from_reference(variable, "subgradient")
-            for variable, kink in zip(variables, self._kinks)
+            self.add_variable_from_reference(variable, "subgradient") if needed else None
+            for variable, needed in zip(variables, has_state)
         ]
         self._radii = [
-            kink and self.add_variable((), dtype=variable.dtype, name=f"radius_{index}")
-            for index, (variable, kink) in enumerate(zip(variables, self._kinks))
+            self.add_variable((), dtype=variable.dtype, name=f"radius_{index}") if needed else None
+            for index, (variable, needed) in enumerate(zip(variables, has_state))
         ]
-        # Behind a function, because Keras would track them as the optimizer's own.
-        known = list(variables)
-        self._list_variables = lambda: known
+
+    def _kink(self, index: int) -> _Kink | None:
+        """Read anew each time, because a recipe changes the penalty for a while."""
+        variable = self.known_variables()[index]
+        kink = _kink_of(getattr(variable, "regularizer", None))
+        if kink is not None and self._subgradients[index] is None:
+            raise ValueError(
+                f"Proximal was built before '{variable.path}' had its penalty. Compile the model "
+                "with a new one."
+            )
+        return kink
 
     def add_optimizer_variables(self, variables: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
         created = super().add_optimizer_variables(variables, name, *args, **kwargs)
@@ -123,19 +142,19 @@ class Proximal(keras.optimizers.Optimizer):
     ) -> None:
         if trainable_variables is not None:
             self.build(list(trainable_variables))
-        if not any(self._kinks):
+        if not any(map(self._kink, range(len(self._subgradients)))):
             raise ValueError(
                 "Proximal has nothing to act on: no trainable weight has an L1, ElasticNet, L1L2 "
                 "or GroupLasso regularizer. Pass one to a layer when you create it, or use "
-                "`kerasreg.regularize(model, l1=...)`."
+                "`kerasreg.recipe(model, l1=...)`."
             )
-        variables = self._list_variables() if trainable_variables is None else trainable_variables
+        variables = self.known_variables() if trainable_variables is None else trainable_variables
         grads = [self._with_subgradient(g, v) for g, v in zip(grads, variables, strict=True)]
         super().apply(grads, trainable_variables)
 
     def _with_subgradient(self, gradient: Tensor, variable: keras.Variable) -> Tensor:
-        index = self._get_variable_index(variable)
-        kink = self._kinks[index]
+        index = variable_index(self, variable)
+        kink = self._kink(index)
         if kink is None or gradient is None:
             return gradient
         slope = ops.convert_to_tensor(self._subgradients[index])
@@ -146,8 +165,8 @@ class Proximal(keras.optimizers.Optimizer):
         return ops.add(ops.convert_to_tensor(gradient), slope * (kink.strength * scale))
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
-        index = self._get_variable_index(variable)
-        kink = self._kinks[index]
+        index = variable_index(self, variable)
+        kink = self._kink(index)
         if kink is None:
             super().update_step(gradient, variable, learning_rate)
             return
@@ -167,38 +186,6 @@ class Proximal(keras.optimizers.Optimizer):
             average = self._averages[index]
             self.assign(average, ops.multiply(average, ops.abs(ops.sign(weights))))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickle can find `Proximal` by name, but not the subclass made for this optimizer.
-        load, arguments = super().__reduce__()
-        return getattr(Proximal, load.__name__), arguments
-
-    def get_config(self) -> dict[str, Any]:
-        wrapped = _public_class(self)
-        return {
-            "optimizer": {
-                "module": "keras.optimizers" if is_stock(wrapped) else wrapped.__module__,
-                "class_name": wrapped.__name__,
-                "config": super().get_config(),
-                "registered_name": keras.saving.get_registered_name(wrapped),
-            }
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Proximal":
-        return Proximal(keras.optimizers.deserialize(config["optimizer"], custom_objects))
-
-
-def copy_decay_exclusions(source: Any, target: Any) -> None:
-    """Carries over `exclude_from_weight_decay`, which an optimizer's config omits."""
-    for name, value in vars(source).items():
-        if "exclude_from_weight_decay" in name:
-            setattr(target, name, value)
-
-
-def _learning_rate_schedule(optimizer: Any) -> Any:
-    """The schedule or function itself: a user's own may not survive serialisation."""
-    return next(value for name, value in vars(optimizer).items() if name.endswith("learning_rate"))
-
 
 def _as_optimizer(optimizer: Any) -> keras.optimizers.Optimizer:
     try:
@@ -210,17 +197,3 @@ def _as_optimizer(optimizer: Any) -> keras.optimizers.Optimizer:
     if hasattr(resolved, "optimizers"):
         raise checks.invalid("optimizer", "one optimizer: wrap each part on its own", optimizer)
     return resolved
-
-
-def _public_class(optimizer: keras.optimizers.Optimizer) -> type:
-    """On PyTorch an optimizer's own type is a fused subclass that skips `update_step`."""
-    cls = type(optimizer).__bases__[1] if isinstance(optimizer, Proximal) else type(optimizer)
-    return getattr(keras.optimizers, cls.__name__) if is_stock(cls) else cls
-
-
-@functools.cache
-def _proximal_subclass(wrapped: type) -> type:
-    subclass = _register(type("Proximal", (Proximal, wrapped), {"__module__": __name__}))
-    # Every subclass saves under the one name, which must load as `Proximal` itself.
-    _register(Proximal)
-    return subclass

@@ -84,6 +84,24 @@ def proximal_finds_the_lasso():
     assert_lasso(model.get_weights()[0], x, y, 0.3)
 
 
+def a_recipe_is_the_step_by_hand():
+    """With no weight on the data, only the penalty and the decay move the kernels."""
+    (x, y), _ = noisy_classes()
+    model = classifier(optimizer=keras.optimizers.SGD(0.5))
+    before = model.get_weights()
+    with kerasreg.recipe(model, l2=0.2, weight_decay=0.4, dropout=0.2, mixup=0.4, verbose=0):
+        model.fit(x, y, sample_weight=np.zeros(len(x)), batch_size=len(x), verbose=0)
+    for old, new in zip(before, model.get_weights()):
+        np.testing.assert_allclose(new, old * (0.7 if old.ndim == 2 else 1), rtol=1e-5)
+    stack = [keras.layers.Dense(48, "relu", name="hidden"), keras.layers.BatchNormalization()]
+    model = classifier(*stack, keras.layers.Dropout(0.1), keras.layers.Dense(8))
+    with kerasreg.recipe(model, dropout=0.2, dropconnect=0.1, mixup=0.4, verbose=0):
+        model.fit(x, y, epochs=10, batch_size=24, verbose=0)
+        inside = model.evaluate(x, y, batch_size=24, verbose=0)
+    assert inside == model.evaluate(x, y, batch_size=24, verbose=0) < 0.8
+    assert model.layers[2].rate == 0.1
+
+
 def stop_decisions():
     train, val = noisy_classes()
     decisions = []
@@ -109,4 +127,5 @@ with engine_scope():
     proximal_finds_the_lasso()
     if ENGINE != "processes":
         replicas_draw_different_masks()
+        a_recipe_is_the_step_by_hand()
     print(json.dumps({"alone": alone, "together": stop_decisions()}))

@@ -13,7 +13,10 @@ NORMALIZATIONS = (
 )
 _CONTAINERS = (dict, list, tuple)
 # Weights that can have two or more axes without connecting inputs to units.
-_NOT_KERNELS = {"bias", "gamma", "beta", "scale", "alpha", "mean", "variance", "log_sigma2"}
+_NOT_KERNELS = {
+    *("bias", "gamma", "beta", "scale", "alpha", "mean", "variance", "log_sigma2"),
+    *("kernel_scale", "kernel_zero", "embeddings_scale", "embeddings_zero"),
+}
 
 
 def is_stock(class_or_function: Any) -> bool:
@@ -49,9 +52,18 @@ def walk(layer: keras.Layer) -> list[keras.Layer]:
     return list(found.values())
 
 
+def is_kernel(weight: keras.Variable) -> bool:
+    """Whether these are connection weights: not biases, normalisation scales or state."""
+    return len(weight.shape) >= 2 and weight.name not in _NOT_KERNELS
+
+
 def kernels(layer: keras.Layer) -> list[keras.Variable]:
-    """The connection weights in a layer: no biases, normalisation scales or state."""
-    return [w for w in layer.weights if len(w.shape) >= 2 and w.name not in _NOT_KERNELS]
+    return list(filter(is_kernel, layer.weights))
+
+
+def float_kernels(layer: keras.Layer) -> list[keras.Variable]:
+    """The kernels that can be penalised or masked, which quantised ones cannot."""
+    return [kernel for kernel in kernels(layer) if keras.backend.is_float_dtype(kernel.dtype)]
 
 
 def recurrent_states(layer: keras.Layer) -> list[keras.Variable]:
@@ -64,13 +76,31 @@ def takes_training(layer: keras.Layer) -> bool:
     return "training" in inspect.signature(layer.call).parameters
 
 
-def has_graph(layer: keras.Layer) -> bool:
-    """Whether this is a Sequential or Functional model that runs just as its graph says."""
-    if not is_stock(type(layer).call):
-        return False
+def has_call(model: keras.Model) -> bool:
+    return type(model).call is not keras.Model.call
+
+
+def has_recorded_graph(layer: keras.Layer) -> bool:
+    """Whether the layer was made from a graph, which a subclass's `call` need not follow."""
     if isinstance(layer, keras.Sequential):
         return hasattr(layer, "inputs")
     return isinstance(layer, keras.Function)
+
+
+def has_graph(layer: keras.Layer) -> bool:
+    """Whether this is a Sequential or Functional model that runs just as its graph says."""
+    return is_stock(type(layer).call) and has_recorded_graph(layer)
+
+
+def saves_graph(layer: keras.Layer) -> bool:
+    """Whether it is loaded from its saved graph, rather than built again by its own `__init__`."""
+    if not has_graph(layer):
+        return False
+    takes_graph = list(inspect.signature(type(layer).__init__).parameters)[1:3] == [
+        "inputs",
+        "outputs",
+    ]
+    return is_stock(type(layer).get_config) and (is_stock(type(layer).__init__) or takes_graph)
 
 
 def fixed_batch_size(model: keras.Model) -> int | None:

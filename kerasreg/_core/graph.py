@@ -6,7 +6,8 @@ from typing import Any
 
 import keras
 
-from kerasreg._core.anatomy import has_graph
+from kerasreg._core.anatomy import has_graph, has_recorded_graph
+from kerasreg._core.keras_internals import is_optional
 from kerasreg._core.tensors import Tensor
 
 Values = dict[int, Tensor]
@@ -70,10 +71,38 @@ def replay(nodes: Iterable[Node], values: Values, call: Callable[..., Any] = _ca
 def fresh_inputs(inputs: Any) -> Any:
     return keras.tree.map_structure(
         lambda x: keras.Input(
-            batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse, ragged=x.ragged, name=x.name
+            batch_shape=x.shape,
+            dtype=x.dtype,
+            sparse=x.sparse,
+            ragged=x.ragged,
+            name=x.name,
+            optional=is_optional(x),
         ),
         inputs,
     )
+
+
+def input_specs(model: keras.Model, example: Any = None) -> Any:
+    """Symbolic inputs: those declared, or like the `example` batch, or as the model was built.
+
+    None if there is no telling. The batch size is 2 where the model leaves it open.
+    """
+    if has_recorded_graph(model):
+        example = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    if example is None:
+        shapes = (model.get_build_config() or {}).get("input_shape")
+        if shapes is None:
+            return None
+        example = keras.tree.map_shape_structure(keras.KerasTensor, shapes)
+
+    def spec(x: Any) -> Any:
+        if not hasattr(x, "shape"):
+            return x
+        shape = tuple(size if isinstance(size, int) else None for size in x.shape)
+        dtype = keras.backend.standardize_dtype(x.dtype)
+        return keras.KerasTensor(shape and (shape[0] or 2, *shape[1:]), dtype)
+
+    return keras.tree.map_structure(spec, example)
 
 
 def trace(model: keras.Model, inline: bool = False) -> Graph:

@@ -1,5 +1,7 @@
 """The package's only TensorFlow-specific code: where we are inside a `tf.distribute` strategy."""
 
+import contextlib
+
 import keras
 
 from kerasreg._core.tensors import Tensor
@@ -21,3 +23,16 @@ def replica_id() -> Tensor:
 
     context = tf.distribute.get_replica_context()
     return 0 if context is None else context.replica_id_in_sync_group
+
+
+def eagerly() -> contextlib.AbstractContextManager[None]:
+    """Computes at once, even while a function is being traced."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return tf.init_scope()
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return jax.ensure_compile_time_eval()
+    return contextlib.nullcontext()

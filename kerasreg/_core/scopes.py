@@ -68,6 +68,20 @@ def intercepted(layers: Iterable[keras.Layer], handler: Callable[..., Any]) -> I
 
 
 @contextlib.contextmanager
+def shadowed(item: Any, /, **values: Any) -> Iterator[None]:
+    """Sets attributes or methods of one object, unseen by Keras's tracking."""
+    own = vars(item)
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            own.pop(name, None)
+        own.update(before)
+
+
+@contextlib.contextmanager
 def preserved_state(model: keras.Model) -> Iterator[None]:
     """Rewinds what inference can advance: seeds, RNN state and leaked moving statistics."""
     state = [v for v in model.non_trainable_variables if v.name not in _NEVER_STATE]

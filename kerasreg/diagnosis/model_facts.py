@@ -1,31 +1,29 @@
 """Describes a model for the diagnosis."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
 
 import keras
 
-from kerasreg._core.anatomy import has_graph, kernels, takes_training, walk
+from kerasreg._core.anatomy import kernels, takes_training, walk
+from kerasreg._core.graph import input_specs
 from kerasreg._core.scopes import intercepted, preserved_generators
 from kerasreg._core.tensors import Tensor
-from kerasreg.layers._parts.kinds import DROPCONNECTS, is_random, ramping_layers
-from kerasreg.layers._parts.layer_penalty import LayerPenalty
+from kerasreg.layers._parts.kinds import is_random, ramping_layers
+from kerasreg.techniques.hooks import Hooks
+from kerasreg.techniques.profile import Profile, profile
 
 
 @dataclasses.dataclass(frozen=True)
-class ModelFacts:
+class ModelFacts(Profile):
     """The little that advice needs to know of a model. The defaults stand for an unseen one."""
 
-    rewritable: bool = True
-    has_hidden_layer: bool = True
     # Whether training runs with noise that inference lacks. None for an unseen model.
     is_noisy: bool | None = None
-    dropout: float = 0.0
-    dropconnect: float = 0.0
-    penalized: bool = False
-    recurrent: bool = False
-    classifies_images: bool = False
+    # Whether it is being trained inside `recipe`.
+    has_recipe: bool = False
     widest: tuple[str, int] | None = None
     # The epoch by which any KL ramp is over.
     ramp_end: int = 0
@@ -34,32 +32,27 @@ class ModelFacts:
 
 def describe(model: keras.Model, inputs: Any = None) -> ModelFacts:
     """`inputs` is an example batch, for models that do not declare their inputs."""
-    parts = walk(model)
+    parts, hooks = walk(model), Hooks.of(model)
     weighted = [p for p in parts if p.built and not isinstance(p, keras.Model) and kernels(p)]
     widths = [(p.name, getattr(p, "units", None) or getattr(p, "filters", 0)) for p in weighted]
     hidden_widths = [pair for pair in widths[:-1] if pair[1]]
-    rewritable = has_graph(model)
-    ranks = [len(t.shape) for t in (*model.inputs, *model.outputs)] if rewritable else []
-    augments = any(type(p).__name__.startswith("Rand") for p in parts)
-    penalties = [w.regularizer for w in model.trainable_weights if w.regularizer is not None]
+    with contextlib.nullcontext() if hooks is None else hooks.suspended():
+        kind, faults = profile(model, inputs), _training_leaks(model, parts, inputs)
     return ModelFacts(
-        rewritable=rewritable,
-        has_hidden_layer=len(weighted) > 1,
-        is_noisy=any(map(is_random, parts)),
-        dropout=max((p.rate for p in parts if isinstance(p, keras.layers.Dropout)), default=0.0),
-        dropconnect=max((p.rate for p in parts if isinstance(p, DROPCONNECTS)), default=0.0),
-        penalized=any(not isinstance(penalty, LayerPenalty) for penalty in penalties),
-        recurrent=any(isinstance(p, keras.layers.RNN) for p in parts),
-        classifies_images=ranks == [4, 2] and not augments,
+        **vars(kind),
+        is_noisy=kind.augments or any(map(is_random, parts)) or bool(hooks and hooks.adds_noise),
+        has_recipe=hooks is not None,
         widest=max(hidden_widths, key=lambda pair: pair[1], default=None),
         ramp_end=max((math.ceil(p.ramp_epochs) for p in ramping_layers(model)), default=0),
-        faults=_training_leaks(model, parts, inputs),
+        faults=faults,
     )
 
 
 def _training_leaks(model: keras.Model, parts: list[keras.Layer], inputs: Any) -> tuple[str, ...]:
     """An explicit `training=` also reaches the layers that run after the one it was given to."""
-    noisy = [p for p in parts if p.trainable and is_random(p)]
+    # A recipe runs the layers that it has taken over, whatever flag they get.
+    taken = hooks.noisy if (hooks := Hooks.of(model)) else {}
+    noisy = [p for p in parts if p.trainable and is_random(p) and id(p) not in taken]
     if not noisy or not _may_pass_training(parts):
         return ()
     faults = []
@@ -113,21 +106,10 @@ def _in_wrong_mode(
 
     try:
         with preserved_generators(), intercepted(filter(takes_training, parts), record):
-            _Pass(model, training).compute_output_spec(_input_specs(model, inputs))
+            _Pass(model, training).compute_output_spec(input_specs(model, inputs))
     except Exception:
         # Not every model can be traced from shapes alone, and a hint must never end a run.
         return set()
     # What is inside the first such layer was meant to run in that mode.
     intended = walk(wrong[0])[1:] if wrong else []
     return set(map(id, wrong)) - set(map(id, intended))
-
-
-def _input_specs(model: keras.Model, inputs: Any) -> Any:
-    if has_graph(model):
-        inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-    if inputs is None:
-        shapes = model.get_build_config()["input_shape"]
-        return keras.tree.map_shape_structure(keras.KerasTensor, shapes)
-    return keras.tree.map_structure(
-        lambda x: keras.KerasTensor((x.shape[0] or 2, *x.shape[1:]), x.dtype), inputs
-    )

@@ -1,41 +1,34 @@
 """The changes that suit a model, as calls that run on it."""
 
 from kerasreg.diagnosis.model_facts import ModelFacts
+from kerasreg.techniques.catalogue import TECHNIQUES
 
-_HIGHEST_RATE = 0.5
+_TUNE = (
+    "Search for the best mix: `kerasreg.tune(build_model, x, y, validation_data=(x_val, y_val))`."
+)
 
 
 def regularise(facts: ModelFacts) -> list[str]:
-    if not facts.rewritable:
-        layer = "DropConnect(layer, 0.3)" if facts.recurrent else "DropConnectDense(units, 0.2)"
-        return [
-            f"Use `kerasreg.layers.{layer}` in the model's hidden layers.",
-            "Add weight decay: `keras.optimizers.AdamW(weight_decay=0.05)`.",
-        ]
-    options = []
-    if facts.classifies_images:
-        options.append("augmentation=keras.layers.RandomTranslation(0.1, 0.1)")
-    if facts.has_hidden_layer:
-        name = "dropconnect" if facts.recurrent or facts.dropconnect else "dropout"
-        rate = getattr(facts, name)
-        if rate < _HIGHEST_RATE:
-            options.append(f"{name}={min(max(rate + 0.2, 0.3), _HIGHEST_RATE):.2g}")
-    options.append("weight_decay=0.1" if facts.penalized else "l2=1e-3")
-    return [
-        f"Train `kerasreg.regularize(build_model(), {options[0]})`.",
-        "Search for the best mix: "
-        "`kerasreg.tune(build_model, x, y, validation_data=(x_val, y_val))`.",
-    ]
+    arguments = [argument for technique in TECHNIQUES for argument in technique.advise(facts)]
+    # For a model with no hidden layer, or one that has the usual remedy already.
+    arguments = arguments or ["weight_decay=0.1" if facts.penalized else "l2=1e-3"]
+    start = "from its pretrained weights" if facts.has_base else "from the start"
+    line = f"Train again {start}, inside {_block(arguments)}"
+    if facts.has_recipe:
+        return [f"Raise the recipe's rates, or compare it with {_block(arguments)}", _TUNE]
+    return [line, _TUNE]
 
 
 def relax(facts: ModelFacts) -> list[str]:
-    present = {"dropout": facts.dropout, "dropconnect": facts.dropconnect, "l2": facts.penalized}
-    options = ", ".join(f"{name}=0" for name, value in present.items() if value)
-    if not options:
-        return []
-    if not facts.rewritable:
-        return ["Regularise less: lower the model's dropout rates and penalties."]
-    return [f"Regularise less: `kerasreg.regularize(model, {options})`."]
+    if facts.has_recipe:
+        return ["Regularise less: lower the recipe's rates, or train without it."]
+    arguments = [argument for technique in TECHNIQUES for argument in technique.relax(facts)]
+    call = f"`kerasreg.regularize(model, {', '.join(arguments)})`"
+    return [f"Regularise less: {call}."] if arguments else []
+
+
+def _block(arguments: list[str]) -> str:
+    return f"`with kerasreg.recipe(model, {', '.join(arguments)}):`"
 
 
 def enlarge(facts: ModelFacts) -> str:

@@ -1,18 +1,29 @@
 """DropConnect around any layer."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.scopes import substituted
+from kerasreg._core.anatomy import kernels, walk
 from kerasreg._core.tensors import Shape, Tensor
 from kerasreg.layers._parts.random_layer import RandomLayer
-from kerasreg.layers._parts.weight_masks import drop_weights
-from kerasreg.layers._parts.wrapper import Wrapper
+from kerasreg.layers._parts.weight_masks import run_masked
+from kerasreg.layers._parts.wrapper import Wrapper, nesting
 
-RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
+_RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
+
+
+def default_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """What DropConnect masks unless told otherwise."""
+    chosen = kernels(layer)
+    if any(getattr(part, "lora_enabled", False) for part in walk(layer)):
+        return [w for w in chosen if w.trainable] or chosen
+    if isinstance(nesting(layer)[-1], _RECURRENT):
+        return [w for w in chosen if w.name == "recurrent_kernel"] or chosen
+    return chosen
 
 
 @keras.saving.register_keras_serializable("kerasreg")
@@ -28,8 +39,8 @@ class DropConnect(RandomLayer, Wrapper):
         layer: The layer to wrap.
         rate: Probability of dropping a connection, in [0, 1).
         weight_names: Names of the weights to mask, such as `"kernel"` or `"query/kernel"`. By
-            default a recurrent layer's `recurrent_kernel`s, otherwise every weight of rank 2
-            or more.
+            default a recurrent layer's `recurrent_kernel`s, under LoRA the two factors, and
+            otherwise every kernel.
         seed: Seed of the masks.
     """
 
@@ -60,9 +71,7 @@ class DropConnect(RandomLayer, Wrapper):
         """The inner layer's weights that are masked in training."""
         weights = self.layer.weights
         if self.weight_names is None:
-            chosen = [w for w in weights if len(w.shape) >= 2]
-            if isinstance(self.layer, RECURRENT):
-                chosen = [w for w in chosen if w.name == "recurrent_kernel"] or chosen
+            chosen = default_weights(self.layer)
             matched = bool(chosen)
         else:
             groups = [
@@ -80,19 +89,8 @@ class DropConnect(RandomLayer, Wrapper):
     def run(self, training: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if not training or self.rate == 0:
             return self.layer(*args, **kwargs)
-        # Not a comprehension, where `torch.compile` fails on `id`.
-        masked = {}
-        for weight in self.masked_weights():
-            masked[id(weight)] = drop_weights(self, weight, self.rate)
-        with substituted(self.layer, masked) as scope:
-            outputs = self.layer(*args, **kwargs)
-        for loss in scope.losses:
-            if scope.original_scope is None:
-                self.add_loss(loss)
-            elif scope.original_scope.collect_losses:
-                # The inner layer still claims this tensor, so `add_loss` would count it twice.
-                scope.original_scope.add_loss(loss)
-        return outputs
+        run = functools.partial(self.layer, *args, **kwargs)
+        return run_masked(self, self.layer, self.masked_weights(), self.rate, run, self.add_loss)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "rate": self.rate, "weight_names": self.weight_names}

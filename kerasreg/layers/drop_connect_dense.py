@@ -11,7 +11,7 @@ from kerasreg._core.tensors import Tensor, densify, widen
 from kerasreg.layers._parts import gaussian
 from kerasreg.layers._parts.noisy_dense import NoisyDense
 from kerasreg.layers._parts.random_layer import per_example_shape
-from kerasreg.layers._parts.weight_masks import drop_weights, per_example_product
+from kerasreg.layers._parts.weight_masks import drop_biases, drop_weights, per_example_product
 
 _MIXING_ACTIVATIONS = (keras.activations.softmax, keras.activations.log_softmax)
 
@@ -90,8 +90,7 @@ class DropConnectDense(NoisyDense):
             return product
         bias = ops.convert_to_tensor(self.bias)
         if self.drop_bias:
-            mask = self.keep_mask(bias_shape, self.rate, self.compute_dtype)
-            bias = mask * (bias * (1 / (1 - self.rate)))
+            bias = drop_biases(self, bias, bias_shape, self.rate)
         return product + bias
 
     def _std(self, x: Tensor, kernel: Tensor) -> Tensor:

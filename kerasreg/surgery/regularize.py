@@ -1,18 +1,23 @@
-"""Adds regularisation to a model that already exists."""
+"""Adds regularisation to a copy of a model."""
 
+import functools
 import random
 from typing import Any
 
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import kernels
-from kerasreg.optimizers import copy_decay_exclusions
-from kerasreg.regularizers import L1, L2, ElasticNet
-from kerasreg.surgery.copying import compile_settings, custom_objects
-from kerasreg.surgery.insertion import NORMALIZATION_CLASSES, Rewriter
-from kerasreg.surgery.rewriting import require_graph
-from kerasreg.surgery.selection import select
+from kerasreg._core.anatomy import has_graph, is_stock, walk
+from kerasreg._core.copying import Copier
+from kerasreg._core.graph import input_specs
+from kerasreg._core.optimizer_extension import with_saved_exclusions
+from kerasreg.surgery.editing import Editor, is_open
+from kerasreg.surgery.proof import Proof
+from kerasreg.surgery.requirements import require_built
+from kerasreg.techniques.catalogue import requested
+from kerasreg.techniques.edits import CannotCopy, was_added
+from kerasreg.techniques.target import Target
+from kerasreg.techniques.technique import Technique
 
 
 def regularize(
@@ -33,15 +38,24 @@ def regularize(
 
     `None` leaves a technique as it is; a value replaces what is there, and 0 or `False` removes
     it. Biases and normalisation scales are spared, and no noise follows an output layer. The copy
-    is compiled like the original, with a fresh optimizer.
+    is compiled like the original, with a fresh optimizer, and what was added survives saving.
+
+    The copy is checked: its predictions, weights, ties and frozen parts are the original's, and its
+    noise runs. What a copy cannot hold is an error that gives the `recipe` call to use instead.
+
+    ```python
+    copy = kerasreg.regularize(model, dropout=0.3, l2=1e-3)
+    copy.fit(x, y, epochs=20)
+    ```
 
     Args:
-        model: A built Sequential or Functional model.
+        model: A built model. A subclassed one, or a KerasHub task, takes
+            only `weight_decay` and new rates for its dropout.
         l1: Strength of `regularizers.L1` on the kernels. `l1` and `l2` make up one penalty, and
             giving either replaces all of it.
         l2: Strength of `regularizers.L2`, which equals `keras.regularizers.L2(l2 / 2)`.
-        dropout: Rate of the `Dropout` after each hidden layer's activation and pooling. A
-            `Dropout` that is already there takes this rate.
+        dropout: The rate of the dropout that the model has, and of a new `Dropout` where it has
+            none. Stochastic depth keeps its own rates.
         dropconnect: Rate of DropConnect on each hidden layer.
         normalization: `"batch"` or `"layer"`, after each hidden layer that has none. This changes
             the predictions, so train the copy.
@@ -53,68 +67,79 @@ def regularize(
         weight_decay: The optimizer's decoupled weight decay, on the kernels of all layers.
         seed: Each added layer's seed is derived from it.
     """
-    require_graph(model, "regularize")
-    checks.choice("dropconnect_inference", dropconnect_inference, (None, "mean", "gaussian"))
-    if dropconnect_inference and not dropconnect:
-        raise checks.invalid("dropconnect", "a rate, to go with dropconnect_inference", dropconnect)
-    if weight_decay is not None:
-        weight_decay = checks.non_negative("weight_decay", weight_decay)
-        if getattr(model, "optimizer", None) is None:
-            raise ValueError("`weight_decay` belongs to the optimizer: compile the model first.")
-    rewriter = Rewriter(
-        penalty=_penalty(l1, l2),
-        dropout=None if dropout is None else checks.rate("dropout", dropout),
-        dropconnect=None if dropconnect is None else checks.rate("dropconnect", dropconnect),
-        inference=dropconnect_inference,
-        normalization=checks.choice(
-            "normalization", normalization, (None, False, *NORMALIZATION_CLASSES)
-        ),
-        augmentation=_augmentation_layers(augmentation),
-        chosen=None if where is None else select(model, where),
-        seeds=random.Random(
-            random.getrandbits(32) if seed is None else checks.integer("seed", seed, minimum=0)
-        ),
-    )
-    with keras.saving.custom_object_scope(custom_objects(model)):
-        copy = rewriter.copy_model(model, feeds_kernel=False, is_outermost=True)
-        rewriter.check_applied()
-        if model.compiled:
-            _compile_like(model, copy, weight_decay)
+    arguments = dict(locals())
+    techniques = requested(arguments)
+    seed = random.getrandbits(32) if seed is None else checks.integer("seed", seed, minimum=0)
+    try:
+        require_built(model, "regularize")
+        attempt = functools.partial(_regularized, model, techniques, where, seed)
+        try:
+            return attempt(keeps_class=True)
+        except CannotCopy:
+            if not _is_only_a_graph(model):
+                raise
+            return attempt(keeps_class=False)
+    except CannotCopy as error:
+        raise CannotCopy(
+            f"`regularize` cannot make this copy of '{model.name}'. {error} Train the model itself "
+            f"instead: `with {_recipe_call(arguments)}: model.fit(...)`."
+        ) from error.__cause__
+
+
+def _is_only_a_graph(model: keras.Model) -> bool:
+    """Whether a plain Keras model with the same layers would train and predict the same."""
+    methods = ("__call__", "fit", "evaluate", "predict", "compute_loss", "compute_metrics")
+    methods_and_steps = (*methods, "train_step", "test_step", "predict_step")
+    return has_graph(model) and all(is_stock(getattr(type(model), m)) for m in methods_and_steps)
+
+
+def _regularized(
+    model: keras.Model, techniques: list[Technique], where: Any, seed: int, keeps_class: bool
+) -> keras.Model:
+    copier = Copier()
+    copy = copier(model) if keeps_class else copier.plain_model(model)
+    if getattr(model, "optimizer", None) is not None:
+        vars(copy)["optimizer"] = copier(model.optimizer)
+    editor = Editor(copy)
+    target = Target(copy, input_specs(model), _translated(where, model, copier), seed, is_open)
+    for technique in techniques:
+        technique.edit(target, editor.edits)
+    normalizations = _added_normalizations(copy)
+    editor.apply()
+
+    proof = Proof(model)
+    proof.check_weights(copy, copier, may_differ=normalizations | _added_normalizations(copy))
+    if not editor.edits.changes_predictions:
+        proof.check_predictions(copy)
+    proof.check_noise(copy, editor.edits.noisy)
+    if model.compiled:
+        optimizer = vars(copy).pop("optimizer", None)
+        copier.compile_like(model, with_saved_exclusions(optimizer, copy.trainable_variables))
     return copy
 
 
-def _penalty(l1: float | None, l2: float | None) -> ElasticNet | None:
-    if l1 is None and l2 is None:
-        return None
-    l1 = 0.0 if l1 is None else checks.non_negative("l1", l1)
-    l2 = 0.0 if l2 is None else checks.non_negative("l2", l2)
-    if l1 and l2:
-        return ElasticNet(l1 + l2, l1_ratio=l1 / (l1 + l2))
-    return L1(l1) if l1 else L2(l2)
+def _translated(where: Any, model: keras.Model, copier: Copier) -> Any:
+    """`where` speaks of the original's layers, and is applied to the copy's."""
+    if isinstance(where, list | tuple | set):
+        return [_translated(rule, model, copier) for rule in where]
+    originals = {id(copier(layer)): layer for layer in walk(model)}
+    if isinstance(where, keras.Layer):
+        return copier(where)
+    if callable(where) and not isinstance(where, type):
+        return lambda layer: where(originals.get(id(layer), layer))
+    return where
 
 
-def _augmentation_layers(augmentation: Any) -> list[keras.Layer] | None:
-    if augmentation is None or augmentation is False:
-        return None if augmentation is None else []
-    if isinstance(augmentation, keras.Sequential):
-        augmentation = augmentation.layers
-    layers = list(augmentation) if isinstance(augmentation, list | tuple) else [augmentation]
-    if not all(isinstance(layer, keras.Layer) for layer in layers):
-        raise checks.invalid(
-            "augmentation", "layers such as keras.layers.RandomFlip()", augmentation
-        )
-    return layers
+def _added_normalizations(model: keras.Model) -> set[int]:
+    return {
+        id(w) for layer in walk(model) if was_added(layer, "normalization") for w in layer.weights
+    }
 
 
-def _compile_like(model: keras.Model, copy: keras.Model, weight_decay: float | None) -> None:
-    settings = compile_settings(model)
-    if settings["optimizer"] is not None:
-        old, new = (
-            getattr(o, "inner_optimizer", o) for o in (model.optimizer, settings["optimizer"])
-        )
-        copy_decay_exclusions(old, new)
-        if weight_decay is not None:
-            new.weight_decay = weight_decay
-            decayed = set(map(id, kernels(copy)))
-            new.exclude_from_weight_decay([w for w in copy.weights if id(w) not in decayed])
-    copy.compile(**settings)
+def _recipe_call(arguments: dict[str, Any]) -> str:
+    """Values that cannot be written out stand as their argument's name."""
+    words = ["model"]
+    for name, value in arguments.items():
+        if value is not None and name not in ("model", "normalization", "dropconnect_inference"):
+            words.append(f"{name}={repr(value) if isinstance(value, str | int | float) else name}")
+    return f"kerasreg.recipe({', '.join(words)})"

@@ -5,11 +5,18 @@ from typing import Any
 import keras
 
 from kerasreg import layers
-from kerasreg._core.anatomy import has_graph, leaves, walk
+from kerasreg._core.anatomy import children, is_stock, saves_graph, walk
+from kerasreg._core.copying import duplicate
 from kerasreg._core.graph import Node, trace
+from kerasreg._core.rewriting import Replacement, rewire
+from kerasreg.layers._parts.dense_conversion import converted, dense_arguments
+from kerasreg.layers._parts.inference_mode import InferenceMode
 from kerasreg.layers._parts.wrapper import nesting
-from kerasreg.surgery.copying import copy_layer, custom_objects, dense_config, reconfigure
-from kerasreg.surgery.rewriting import Replacement, require_graph, rewrite
+from kerasreg.surgery.proof import Proof
+from kerasreg.surgery.requirements import require_built
+from kerasreg.techniques.edits import CannotCopy
+
+_EXPORT = "Serve it with `model.export`, which needs no kerasreg."
 
 
 def strip(model: keras.Model) -> keras.Model:
@@ -17,106 +24,147 @@ def strip(model: keras.Model) -> keras.Model:
 
     Training-only parts go: noise, wrappers and this package's regularizers. Variational dropout
     becomes a `Dense` with its zeros, and a `TiedDense` becomes one `Dense` per direction.
-    Gaussian inference has no stock form and is an error.
+    Gaussian inference has no stock form and is an error. The copy keeps the model's class, and its
+    predictions are checked against the model's.
+
+    ```python
+    kerasreg.strip(model).save("stock.keras")
+    ```
 
     Args:
-        model: A built Sequential or Functional model.
+        model: A built model.
     """
-    require_graph(model, "strip")
-    with keras.saving.custom_object_scope(custom_objects(model)):
-        return _strip_model(model, {})
+    try:
+        require_built(model, "strip")
+        _check_regularizers_are_arguments(model)
+        copy = duplicate(model)
+        _Stripper().stock(copy)
+        _check_nothing_is_left(copy)
+        Proof(model).check_predictions(copy)
+    except CannotCopy as error:
+        raise CannotCopy(
+            f"`strip` cannot make this copy of '{model.name}'. {error} A model that is trained "
+            "inside `with kerasreg.recipe(model, ...)` needs no stripping."
+        ) from error.__cause__
+    return copy
 
 
-def _strip_model(model: keras.Model, copies: dict[Any, keras.Layer]) -> keras.Model:
-    def replace(node: Node) -> Replacement:
+class _Stripper:
+    """Changes a private copy. Each layer is converted once, so shared layers stay shared."""
+
+    def __init__(self) -> None:
+        self._done: dict[tuple[int, bool], tuple[keras.Layer, keras.Layer]] = {}
+
+    def stock(self, layer: keras.Layer, variant: bool = False) -> keras.Layer:
+        """`variant` is for the two layers whose stock form depends on how they are called."""
+        core = nesting(layer)[-1]
+        if (id(core), variant) not in self._done:
+            stock = self._convert(core, variant)
+            stock.name = layer.name
+            if (id(core), not variant) in self._done:
+                stock.name = f"{layer.name}_{'transpose' if variant else 'forward'}"
+            self._done[id(core), variant] = core, stock
+        return self._done[id(core), variant][1]
+
+    def _replace(self, node: Node) -> Replacement:
         layer = node.operation
         if not isinstance(layer, keras.Layer):
             return Replacement(layer)
         core = nesting(layer)[-1]
-        is_tied = isinstance(core, layers.TiedDense)
-        # The two layers whose stock form depends on how they are called.
-        variant = (
-            bool(node.kwargs.get("transpose"))
-            if is_tied
-            else isinstance(core, layers.StochasticDepth) and len(node.inputs) == 2
-        )
-        if (id(layer), variant) not in copies:
-            stock = _stock(core, variant, copies)
-            other_exists = (id(layer), not variant) in copies
-            stock.name = (
-                f"{layer.name}_{'transpose' if variant else 'forward'}"
-                if other_exists
-                else layer.name
-            )
-            copies[id(layer), variant] = stock
-        return Replacement(copies[id(layer), variant], kwargs={} if is_tied else None)
+        if isinstance(core, layers.TiedDense):
+            return Replacement(self.stock(layer, bool(node.kwargs.get("transpose"))), kwargs={})
+        adds = isinstance(core, layers.StochasticDepth) and len(node.inputs) == 2
+        held = {"training": False} if isinstance(layer, InferenceMode) else {}
+        return Replacement(self.stock(layer, adds), kwargs={**node.kwargs, **held})
 
-    return rewrite(model, trace(model), replace)
+    def _convert(self, layer: keras.Layer, variant: bool) -> keras.Layer:
+        options = {"name": layer.name, "dtype": keras.dtype_policies.serialize(layer.dtype_policy)}
+        if isinstance(layer, layers.VanillaDropout):
+            return keras.layers.Rescaling(1 - layer.rate, **options)
+        if isinstance(layer, layers.StochasticDepth | layers.DropBlock2D):
+            return keras.layers.Add(**options) if variant else keras.layers.Identity(**options)
+        if isinstance(layer, layers.TiedDense):
+            layer = _untied(layer, transpose=variant)
+        elif isinstance(layer, layers.DropConnectDense):
+            layer = _without_dropconnect(layer)
+        elif isinstance(layer, layers.VariationalDropoutDense):
+            layer = _dense(dense_arguments(layer), layer.pruned_kernel, layer.bias, layer.trainable)
+        elif saves_graph(layer):
+            graph = trace(layer)
+            steps = {node: self._replace(node) for node in graph.nodes}
+            if any(step.operation is not node.operation for node, step in steps.items()):
+                rewire(layer, graph, steps.__getitem__)
+        elif type(layer) is keras.layers.TimeDistributed:
+            inner = self.stock(layer.layer)
+            if inner is not layer.layer:
+                layer = keras.layers.TimeDistributed(inner, **options)
+        _remove_our_regularizers(layer)
+        return layer
 
 
-def _stock(layer: keras.Layer, variant: bool, copies: dict[Any, keras.Layer]) -> keras.Layer:
-    options = {"name": layer.name, "dtype": keras.dtype_policies.serialize(layer.dtype_policy)}
-    if has_graph(layer):
-        return _strip_model(layer, copies)
-    if type(layer) is keras.layers.TimeDistributed:
-        return keras.layers.TimeDistributed(
-            _stock(nesting(layer.layer)[-1], False, copies), **options
-        )
-    if isinstance(layer, layers.VanillaDropout):
-        return keras.layers.Rescaling(1 - layer.rate, **options)
-    if isinstance(layer, layers.StochasticDepth | layers.DropBlock2D):
-        return keras.layers.Add(**options) if variant else keras.layers.Identity(**options)
-    if isinstance(layer, layers.TiedDense):
-        return _untied(layer, transpose=variant)
-    if isinstance(layer, layers.DropConnectDense):
-        if not layer.predicts_as_dense:
-            raise ValueError(
-                f"'{layer.name}' uses Gaussian inference, which no stock layer computes. Serve it "
-                "with `model.export`, which needs no kerasreg, or accept other predictions with "
-                f"`regularize(model, dropconnect=0, where='{layer.name}')`."
-            )
-        return reconfigure(layer, keras.layers.Dense, _without_ours(dense_config(layer)))
-    if isinstance(layer, layers.VariationalDropoutDense):
-        config = _without_ours(dense_config(layer))
-        return _dense(config, layer.pruned_kernel, layer.bias)
+def _is_ours(item: Any) -> bool:
+    return type(item).__module__.startswith("kerasreg.")
 
-    config = layer.get_config()
-    cleaned = _without_ours(config)
-    stock = copy_layer(layer) if cleaned == config else reconfigure(layer, type(layer), cleaned)
-    for part in walk(stock):
-        held = [part, *leaves(vars(part)), *(w.regularizer for w in part.weights)]
-        ours = next((item for item in held if type(item).__module__.startswith("kerasreg.")), None)
+
+def _remove_our_regularizers(layer: keras.Layer) -> None:
+    for part in walk(layer):
+        for name, value in vars(part).items():
+            if isinstance(value, keras.regularizers.Regularizer) and _is_ours(value):
+                vars(part)[name] = None
+    for weight in layer.weights:
+        if _is_ours(weight.regularizer):
+            weight.regularizer = None
+
+
+def _check_nothing_is_left(model: keras.Model) -> None:
+    for part in walk(model):
+        ours = next(filter(_is_ours, children(part)), None)
         if ours is not None:
-            raise ValueError(
-                f"'{layer.name}' makes a {type(ours).__name__} in its own code, which `strip` "
-                "cannot rewrite. Serve it with `model.export`, which needs no kerasreg."
-            )
-    return stock
+            raise _made_in_own_code(part, ours)
+
+
+def _check_regularizers_are_arguments(model: keras.Model) -> None:
+    """A block that makes one of our regularizers itself would make it again on loading."""
+    for block in (part for part in walk(model) if not (is_stock(type(part)) or _is_ours(part))):
+        given = {id(value) for value in vars(block).values()}
+        for child in () if saves_graph(block) else children(block):
+            for value in vars(child).values():
+                is_regularizer = isinstance(value, keras.regularizers.Regularizer)
+                if is_regularizer and _is_ours(value) and id(value) not in given:
+                    raise _made_in_own_code(block, value)
+
+
+def _made_in_own_code(block: keras.Layer, ours: Any) -> ValueError:
+    return ValueError(
+        f"'{block.name}' makes a {type(ours).__name__} in its own code, which `strip` cannot "
+        f"rewrite. {_EXPORT}"
+    )
+
+
+def _without_dropconnect(layer: layers.DropConnectDense) -> keras.Layer:
+    if not layer.predicts_as_dense:
+        raise ValueError(
+            f"'{layer.name}' uses Gaussian inference, which no stock layer computes. {_EXPORT} Or "
+            "accept other predictions with "
+            f"`regularize(model, dropconnect=0, where='{layer.name}')`."
+        )
+    return converted(layer, keras.layers.Dense)
 
 
 def _untied(layer: layers.TiedDense, transpose: bool) -> keras.Layer:
     kernel = keras.ops.transpose(layer.kernel) if transpose else layer.kernel
-    config = {
+    arguments = {
         "units": kernel.shape[1],
         "activation": layer.transpose_activation if transpose else layer.activation,
         "use_bias": layer.use_bias,
         "dtype": layer.dtype_policy,
     }
     bias = getattr(layer, "transpose_bias" if transpose else "bias", None)
-    return _dense(config, kernel, bias)
+    return _dense(arguments, kernel, bias, layer.trainable)
 
 
-def _dense(config: dict[str, Any], kernel: Any, bias: Any) -> keras.Layer:
-    dense = keras.layers.Dense.from_config(config)
+def _dense(arguments: dict[str, Any], kernel: Any, bias: Any, trainable: bool) -> keras.Layer:
+    dense = keras.layers.Dense.from_config({**arguments, "trainable": trainable})
     dense.build((None, kernel.shape[0]))
     dense.set_weights([keras.ops.convert_to_numpy(w) for w in (kernel, bias) if w is not None])
     return dense
-
-
-def _without_ours(config: Any) -> Any:
-    """The config with this package's regularizers set to None."""
-    if isinstance(config, dict):
-        if config.get("module") == "kerasreg.regularizers":
-            return None
-        return {key: _without_ours(value) for key, value in config.items()}
-    return [_without_ours(item) for item in config] if isinstance(config, list) else config

@@ -14,9 +14,9 @@ import keras
 from kerasreg._core.text_table import format_table
 from kerasreg.callbacks import EarlyStopping
 from kerasreg.diagnosis.model_facts import describe
-from kerasreg.surgery.insertion import NothingToRegularize
 from kerasreg.surgery.regularize import regularize
-from kerasreg.surgery.rewriting import require_graph
+from kerasreg.surgery.requirements import require_built
+from kerasreg.techniques.target import NothingToRegularize
 from kerasreg.tuning import search_space
 
 
@@ -93,7 +93,7 @@ class Search:
         self._states = self.optuna.trial.TrialState
         self._abandoned: set[int] = set()
         model = self.build_model()
-        require_graph(model, "tune")
+        require_built(model, "tune")
         if not model.compiled:
             raise ValueError("`build_model` must return a compiled model.")
         self._facts = describe(model)

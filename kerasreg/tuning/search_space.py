@@ -3,6 +3,7 @@
 from typing import Any
 
 from kerasreg.diagnosis.model_facts import ModelFacts
+from kerasreg.techniques.catalogue import TECHNIQUES
 
 # Sensible single remedies and one mix, tried before the sampler has anything to learn from.
 _OPENING_MOVES: tuple[dict[str, Any], ...] = (
@@ -13,13 +14,7 @@ _OPENING_MOVES: tuple[dict[str, Any], ...] = (
     {"dropout": 0.5, "normalization": "batch", "penalty": "l2", "l2": 1e-3},
     {"dropout": 0.2, "decays": True, "weight_decay": 1.0},
 )
-_NOTHING = {
-    "penalty": "none",
-    "decays": False,
-    "dropout": 0.0,
-    "dropconnect": 0.0,
-    "normalization": "none",
-}
+_NOTHING = {name: value for technique in TECHNIQUES for name, value in technique.unused.items()}
 RANDOM_TRIALS = len(_OPENING_MOVES) + 4
 
 
@@ -31,21 +26,8 @@ def opening_move(number: int) -> dict[str, Any] | None:
 def suggest(trial: Any, facts: ModelFacts) -> dict[str, Any]:
     """Draws one mix. Values are rounded, so that the printed call is the one that ran."""
     params: dict[str, Any] = {}
-    penalty = trial.suggest_categorical("penalty", ["none", "l2", "l1", "l1 l2"])
-    for name, low, high in (("l1", 1e-6, 3e-2), ("l2", 1e-5, 3e-1)):
-        if name in penalty:
-            params[name] = trial.suggest_float(name, low, high, log=True)
-    if trial.suggest_categorical("decays", [False, True]):
-        params["weight_decay"] = trial.suggest_float("weight_decay", 1e-2, 10.0, log=True)
-    if facts.has_hidden_layer:
-        params["dropout"] = trial.suggest_float("dropout", 0.0, 0.7, step=0.1)
-        params["dropconnect"] = trial.suggest_float("dropconnect", 0.0, 0.5, step=0.1)
-        if params["dropconnect"]:
-            inference = trial.suggest_categorical("dropconnect_inference", ["mean", "gaussian"])
-            params["dropconnect_inference"] = inference
-        normalization = trial.suggest_categorical("normalization", ["none", "batch", "layer"])
-        if normalization != "none":
-            params["normalization"] = normalization
+    for technique in TECHNIQUES:
+        params.update(technique.suggest(trial, facts))
     return {
         name: float(f"{value:.2g}") if isinstance(value, float) else value
         for name, value in params.items()

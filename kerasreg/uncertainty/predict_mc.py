@@ -10,6 +10,7 @@ from kerasreg._core.anatomy import fixed_batch_size
 from kerasreg._core.batches import is_numeric, suggest_batch_size, to_numpy
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.scopes import preserved_generators
+from kerasreg.uncertainty.preprocessing import has_preprocessor, preprocessed
 from kerasreg.uncertainty.sampler import MonteCarloPrediction, Sampler
 
 
@@ -28,7 +29,14 @@ def predict_mc(
 
     In a Sequential or Functional model, whatever no random layer affects is computed once. The
     model's weights, statistics and seeds are left untouched, and memory does not grow with
-    `samples`. Keras's augmentation layers stay off.
+    `samples`. Keras's augmentation layers stay off. Inside a `recipe` block, the recipe's dropout
+    and DropConnect are sampled too.
+
+    ```python
+    with kerasreg.recipe(model, dropout=0.2):
+        model.fit(x, y, epochs=20)
+        spread = kerasreg.predict_mc(model, x_val).std
+    ```
 
     Args:
         model: A model with dropout, noise or DropConnect somewhere in it.
@@ -45,6 +53,8 @@ def predict_mc(
     if not isinstance(model, keras.Model) or not model.built:
         raise checks.invalid("model", "a built Keras model", model)
     sampler = Sampler.of(model)
+    if has_preprocessor(model):
+        (x, steps), batch_size = preprocessed(model, x, batch_size, steps), None
     is_arrays = all(hasattr(part, "shape") for part in keras.tree.flatten(x) if part is not None)
     if is_arrays and batch_size is None:
         batch_size = fixed_batch_size(model) or suggest_batch_size(x)

@@ -1,5 +1,6 @@
 """The compiled sampling loop behind `predict_mc`."""
 
+import contextlib
 import dataclasses
 import inspect
 from typing import Any
@@ -15,6 +16,7 @@ from kerasreg._core.scopes import all_variables, intercepted, stateless
 from kerasreg._core.tensors import Tensor, widen
 from kerasreg.layers._parts.kinds import is_random
 from kerasreg.layers._parts.random_layer import derive_seeds
+from kerasreg.techniques.hooks import Hooks
 from kerasreg.uncertainty.readings import readings
 
 
@@ -62,7 +64,8 @@ class Sampler:
         parts = walk(model)
         settings: list[Any] = [(id(p), p.trainable, vars(p).get("rate")) for p in parts]
         settings += [(id(getattr(model, "loss", None)), model.run_eagerly, model.jit_compile)]
-        settings += [tuple(map(id, model.variables))]
+        hooks = Hooks.of(model)
+        settings += [tuple(map(id, model.variables)), hooks and dict(hooks.noisy)]
         cached = vars(model).get("_kerasreg_sampler")
         if cached is None or cached.settings != settings:
             # Straight into `vars`, so that Keras neither tracks nor saves it.
@@ -71,17 +74,22 @@ class Sampler:
 
     def __init__(self, model: keras.Model, parts: list[keras.Layer], settings: Any) -> None:
         self.settings, self._model = settings, model
-        self._random = {id(part) for part in parts if is_random(part)}
+        self._hooks = Hooks.of(model)
+        by_recipe = {} if self._hooks is None else self._hooks.noisy
+        rerated = {id(p) for part in parts if by_recipe.get(id(part)) is False for p in walk(part)}
+        self._own = {id(part) for part in parts if is_random(part)} - rerated
+        self._random = self._own | {key for key, adds_noise in by_recipe.items() if adds_noise}
         if not self._random:
             raise ValueError(
                 f"Model '{model.name}' has no dropout, noise or DropConnect, so every sample would "
-                "be the same. Train `kerasreg.regularize(model, dropout=0.2)` instead."
+                "be the same. Train it, and call `predict_mc`, inside "
+                "`with kerasreg.recipe(model, dropout=0.2):`."
             )
         self._moded = [part for part in parts if takes_training(part)]
         self._seeds = [v for v in model.variables if v.name == "seed_generator_state"]
-        self._graph = trace(model, inline=True) if has_graph(model) else None
+        self._graph = trace(model, inline=not by_recipe) if has_graph(model) else None
         self._readings = readings(model, self._graph)
-        self._has_drawn = False
+        self._has_drawn = self._random != self._own
         self._copy = _CopyWithMask()
         self.probe = Probe(model, self._sample)
         # Variables, so that another count or seed needs no new trace.
@@ -117,7 +125,7 @@ class Sampler:
 
     def _set_mode(self, layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Each layer is told its own mode, so none can leak to the next."""
-        is_noisy = id(layer) in self._random
+        is_noisy = id(layer) in self._own
         self._has_drawn |= is_noisy
         if len(args) <= 1:  # Then `training` is not among them, and binding is slow.
             return call(*args, **{**kwargs, "training": is_noisy})
@@ -148,7 +156,8 @@ class Sampler:
             pairs = zip(carry[0], self._terms(outputs, origins))
             return [{k: total[k] + terms[k] for k in total} for total, terms in pairs], streams
 
-        with intercepted(self._moded, self._set_mode):
+        recipe = contextlib.nullcontext() if self._hooks is None else self._hooks.sampling()
+        with recipe, intercepted(self._moded, self._set_mode):
             if graph is not None:
                 with stateless(variables):
                     shared = replay(self._once, graph.bind(self._entry(x)))

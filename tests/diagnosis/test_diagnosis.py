@@ -165,22 +165,6 @@ def test_underfitting_is_measured_against_a_constant_and_the_advice_runs():
     assert not run_advice(stop.diagnosis.advice, model).losses
 
 
-@pytest.mark.parametrize(
-    ("shape", "hidden", "added"),
-    [
-        ((4,), lambda: [kl.Dense(4)], kl.Dropout),
-        ((4, 2), lambda: [kl.LSTM(4)], kerasreg.layers.DropConnect),
-        ((4, 4, 1), lambda: [kl.Conv2D(2, 2), kl.Flatten()], kl.RandomTranslation),
-    ],
-)
-def test_advice_against_overfitting_fits_the_model(shape, hidden, added):
-    history = keras.callbacks.History()
-    history.set_model(keras.Sequential([keras.Input(shape), *hidden(), kl.Dense(2)]))
-    history.history = RUNS["overfitting"]
-    remedied = run_advice(diagnose(history).advice, history.model)
-    assert any(isinstance(layer, added) for layer in remedied.layers)
-
-
 @pytest.mark.parametrize("mode", [None, False, True])
 def test_a_leaked_training_flag_is_named(mode):
     inputs = keras.Input((12,))

@@ -193,7 +193,7 @@ def test_a_custom_loss_is_kept_or_refused():
     model = Constant(inputs, kl.Dense(1)(inputs))
     model.compile("sgd", "mse")
     assert regularize(model, l2=0.1).test_on_batch(normal(3, 2), normal(3, 1)) == 7
-    with pytest.raises(ValueError, match="its own `compute_loss`"):
+    with pytest.raises(ValueError, match=r"recipe\(model, l2=0.1\)"):
         regularize(Built(inputs), l2=0.1)
 
 

@@ -4,6 +4,7 @@ import keras
 
 from kerasreg import layers
 from kerasreg._core.anatomy import walk
+from kerasreg._core.keras_internals import RATE_ATTRIBUTES, is_keras_subclass
 from kerasreg.layers._parts.random_layer import RandomLayer
 
 DROPCONNECTS = (layers.DropConnect, layers.DropConnectDense)
@@ -18,13 +19,24 @@ def is_random(layer: keras.Layer) -> bool:
         return bool(layer.rate > 0)
     if isinstance(layer, keras.layers.GaussianNoise):
         return bool(layer.stddev > 0)
-    stock = [cls for cls in type(layer).__mro__ if cls.__module__.startswith("keras.src.layers.")]
-    if stock[0] is keras.Layer:
+    if not is_keras_subclass(layer):
         return any(isinstance(v, keras.random.SeedGenerator) for v in vars(layer).values())
     # Recurrent and attention layers.
     holder = layer.cell if isinstance(layer, keras.layers.RNN) else layer
     rates = (getattr(holder, name, 0) for name in ("dropout", "recurrent_dropout"))
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def dropout_rates(layer: keras.Layer) -> dict[str, float]:
+    """The attributes of this very layer that hold a dropout rate, and their values.
+
+    A `Dropout` that drops whole examples is stochastic depth, which keeps its own rates.
+    """
+    if isinstance(layer, (*_KERAS_NOISE, layers.VanillaDropout)):
+        shape = getattr(layer, "noise_shape", None) or ()
+        return {} if len(shape) > 1 and set(shape[1:]) == {1} else {"rate": layer.rate}
+    held = {name: vars(layer).get(name) for name in RATE_ATTRIBUTES}
+    return {name: rate for name, rate in held.items() if isinstance(rate, float) and rate > 0}
 
 
 def ramping_layers(model: keras.Model) -> list[layers.VariationalDropoutDense]:

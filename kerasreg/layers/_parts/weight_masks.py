@@ -6,11 +6,12 @@ circle. Its mask is exactly independent Bernoulli, and one product per phase ser
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 from keras import ops
 
+from kerasreg._core.scopes import substituted
 from kerasreg._core.tensors import Tensor
 from kerasreg.layers._parts.random_layer import RandomLayer, per_example_shape
 
@@ -67,7 +68,7 @@ def drop_weights(layer: RandomLayer, weights: Tensor, rate: float) -> Tensor:
 
 def per_example_product(layer: RandomLayer, x: Tensor, kernel: Tensor, rate: float) -> Tensor:
     """`x[b] @ (kernel * mask[b]) / (1 - rate)`, with a mask for each example `b`."""
-    shape, dtype = tuple(kernel.shape), layer.compute_dtype
+    shape, dtype = tuple(kernel.shape), keras.backend.standardize_dtype(x.dtype)
     phase_shape = per_example_shape(x, shape[0])
     if rate == 0.5:
         # The two phases' masks are complements, so one sign per weight describes both.
@@ -81,3 +82,33 @@ def per_example_product(layer: RandomLayer, x: Tensor, kernel: Tensor, rate: flo
     for c, mask in enumerate(phase_masks(layer, shape, rate, phases, dtype)):
         total += ops.matmul(x * ops.cast(phase == c, dtype), kernel * mask)
     return total * (1 / (1 - rate))
+
+
+def drop_biases(layer: RandomLayer, bias: Tensor, shape: tuple[Tensor, ...], rate: float) -> Tensor:
+    """The bias under a mask of this shape, scaled to keep its mean."""
+    dtype = keras.backend.standardize_dtype(bias.dtype)
+    return layer.keep_mask(shape, rate, dtype) * (bias * (1 / (1 - rate)))
+
+
+def run_masked(
+    source: RandomLayer,
+    layer: keras.Layer,
+    weights: list[keras.Variable],
+    rate: float,
+    run: Callable[[], Tensor],
+    add_loss: Callable[[Tensor], None],
+) -> Tensor:
+    """The result of `run` while these weights of `layer` are under one mask each."""
+    # Not a comprehension, where `torch.compile` fails on `id`.
+    masked = {}
+    for weight in weights:
+        masked[id(weight)] = drop_weights(source, weight, rate)
+    with substituted(layer, masked) as scope:
+        outputs = run()
+    for loss in scope.losses:
+        if scope.original_scope is None:
+            add_loss(loss)
+        elif scope.original_scope.collect_losses:
+            # The inner layer still claims this tensor, so `add_loss` would count it twice.
+            scope.original_scope.add_loss(loss)
+    return outputs

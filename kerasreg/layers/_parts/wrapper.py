@@ -37,7 +37,7 @@ class Wrapper(keras.Layer):
         super().__init__(autocast=False, **kwargs)
         self.layer = layer
         self.supports_masking = layer.supports_masking
-        if not self.trainable:
+        if layer.trainable and not self.trainable:
             layer.trainable = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,0 +1,26 @@
+"""A `training=False` that stops at the layer it is given to."""
+
+from typing import Any
+
+import keras
+
+from kerasreg._core.keras_internals import restored_training
+from kerasreg._core.tensors import Tensor
+from kerasreg.layers._parts.wrapper import Wrapper
+
+
+@keras.saving.register_keras_serializable("kerasreg")
+class InferenceMode(Wrapper):
+    """`layer(x, training=False)`, which by itself also switches off the dropout after it."""
+
+    def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
+        super().__init__(layer=layer, **kwargs)
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        """Those of the wrapped model, to unfreeze some of them."""
+        return list(self.layer.layers)
+
+    def run(self, training: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        with restored_training():
+            return self.layer(*args, **{**kwargs, "training": False})

@@ -1,0 +1,220 @@
+"""Regularises the training of any model, in place."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from kerasreg._core import checks
+from kerasreg._core.anatomy import has_call, has_recorded_graph, walk
+from kerasreg._core.graph import input_specs
+from kerasreg._core.keras_internals import seed_generators
+from kerasreg._core.scopes import shadowed
+from kerasreg.layers._parts.random_layer import derive_seeds
+from kerasreg.techniques.catalogue import requested
+from kerasreg.techniques.flow import Untraceable, follow, is_block
+from kerasreg.techniques.hooks import Handler, Hooks, routed
+from kerasreg.techniques.target import Target
+from kerasreg.techniques.technique import Changes, Technique
+
+_NAMES_SHOWN = 6
+
+
+def recipe(
+    model: keras.Model,
+    *,
+    l1: float | None = None,
+    l2: float | None = None,
+    weight_decay: float | None = None,
+    dropout: float | None = None,
+    dropconnect: float | None = None,
+    augmentation: Any = None,
+    mixup: float | None = None,
+    cutmix: float | None = None,
+    where: Any = None,
+    seed: int | None = None,
+    verbose: int = 1,
+) -> contextlib.AbstractContextManager[keras.Model]:
+    """Regularises the training of `model` inside a `with` block. Nothing is copied.
+
+    It takes any model, and reaches inside blocks and subclassed code. Only training changes:
+    `predict`, `evaluate` and saved files are those of the plain model, inside the block and after
+    it. `None` leaves a technique as it is, a value replaces what is there, and 0 switches it off.
+    A technique that finds no place, or never runs, is an error.
+
+    ```python
+    with kerasreg.recipe(model, dropout=0.2, mixup=0.2, weight_decay=0.05):
+        model.fit(x, y, epochs=20)
+    ```
+
+    Args:
+        model: Any Keras model. One that is not built yet is changed at its first training step.
+        l1: Strength of `regularizers.L1` on the kernels. `l1` and `l2` make up one penalty, and
+            giving either replaces all of it.
+        l2: Strength of `regularizers.L2`, which equals `keras.regularizers.L2(l2 / 2)`.
+        weight_decay: The optimizer's decoupled weight decay, on the kernels of all layers.
+        dropout: The rate of the dropout that the model has, and of more where it has none.
+            Stochastic depth keeps its own rates.
+        dropconnect: Rate of DropConnect on each hidden layer.
+        augmentation: One or several random layers, applied to the input. A model with several
+            inputs has them applied to its images.
+        mixup: Blends pairs of examples and their labels, in shares drawn from
+            `Beta(mixup, mixup)`. Try 0.2 to 1. The inputs must not be tokens or categories.
+        cutmix: Pastes a box from one image into another, of an area drawn from
+            `Beta(cutmix, cutmix)`, and mixes the labels. With `mixup`, each batch gets one of them.
+        where: The layers that get penalties, dropout and DropConnect: a name, a regular
+            expression, a layer, a class, a predicate or a list of these. By default all that are
+            not frozen.
+        seed: Makes the noise repeatable.
+        verbose: 1 prints what is changed.
+    """
+    techniques = requested(locals())
+    if not isinstance(model, keras.Model):
+        raise checks.invalid("model", "a Keras model", model)
+    if not techniques:
+        raise ValueError("`recipe` needs a technique, such as `dropout=0.2`.")
+    seed = checks.optional_integer("seed", seed, minimum=0)
+    return _Recipe(model, techniques, where, seed, bool(verbose))
+
+
+class _Recipe(contextlib.AbstractContextManager[keras.Model]):
+    def __init__(
+        self,
+        model: keras.Model,
+        techniques: list[Technique],
+        where: Any,
+        seed: int | None,
+        verbose: bool,
+    ) -> None:
+        self._model, self._techniques, self._where = model, techniques, where
+        self._seed, self._verbose = seed, verbose
+        self._block: Any = None
+
+    def __del__(self) -> None:
+        if self._block is None:
+            warnings.warn("`recipe` did nothing: it acts only in a `with` block.", stacklevel=2)
+
+    def __enter__(self) -> keras.Model:
+        block = self._applied()
+        self._block = self._block or block
+        block.__enter__()
+        self._block = block
+        return self._model
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._block.__exit__(*error)
+
+    @contextlib.contextmanager
+    def _applied(self) -> Iterator[keras.Model]:
+        model = self._model
+        if any(map(Hooks.of, walk(model))):
+            raise ValueError(f"'{model.name}' is inside a recipe already. Give one all arguments.")
+        seed = random.getrandbits(32) if self._seed is None else self._seed
+        noise_seed, self._plan_seed = derive_seeds(seed, 2)
+        self._hooks = hooks = Hooks(model, noise_seed)
+        self._inputs, self._is_applied, self._printed = input_specs(model), False, ""
+        self._knows_inputs = has_recorded_graph(model)
+        hooks.before_pass = self._apply_late
+        compile_anew = shadowed(model, compile=routed(model.compile, self._compile))
+        with _retraced(model), self._seeds_held(), hooks.installed(), compile_anew:
+            try:
+                self._apply_early()
+                start = _steps_taken(model)
+                yield model
+                # A loop of the user's own has no `train_step` after which to check.
+                if _steps_taken(model) > start:
+                    hooks.check_used()
+            finally:
+                hooks.clear()
+
+    @contextlib.contextmanager
+    def _seeds_held(self) -> Iterator[None]:
+        """JAX's trainer carries random state from step to step only if the model lists it."""
+        outside = [part for t in self._techniques for x in t.random_layers() for part in walk(x)]
+        generators = [g for part in outside for g in seed_generators(part)]
+        if self._seed is not None:
+            for generator, start in zip(generators, derive_seeds(self._plan_seed, len(generators))):
+                generator.state.assign([start, 0])
+        listed = seed_generators(self._model)
+        held = {id(v) for v in self._model.variables}
+        added = [
+            g for g in (self._hooks.noise.seed_generator, *generators) if id(g.state) not in held
+        ]
+        added = list({id(generator): generator for generator in added}.values())
+        listed.extend(added)
+        try:
+            yield
+        finally:
+            listed[:] = [g for g in listed if not any(g is ours for ours in added)]
+
+    def _compile(self, stock: Handler, /, *args: Any, **kwargs: Any) -> None:
+        """Layers may have been unfrozen, and the optimizer is a new one."""
+        self._hooks.clear()
+        self._is_applied = False
+        stock(*args, **kwargs)
+        self._apply_early()
+
+    def _apply_early(self) -> None:
+        """Applies the techniques now, unless that takes a look at a real batch."""
+        model = self._model
+        if self._knows_inputs or not has_call(model):
+            self._apply()
+        elif all(layer.built for layer in walk(model)):
+            with contextlib.suppress(Untraceable):
+                self._apply()
+
+    def _apply_late(self, batch: Any) -> None:
+        """A subclassed model does not declare its inputs, so the first batch has the last word."""
+        if not (self._is_applied and self._knows_inputs):
+            self._inputs, self._knows_inputs = input_specs(self._model, batch), True
+            self._apply()
+
+    def _apply(self) -> None:
+        hooks = self._hooks
+        hooks.clear()
+        changes: Changes = []
+        try:
+            with hooks.suspended():
+                if self._knows_inputs and not all(layer.built for layer in walk(self._model)):
+                    with contextlib.suppress(Untraceable):
+                        follow(self._model, self._inputs, is_block)  # This builds them.
+                target = Target(self._model, self._inputs, self._where, self._plan_seed)
+                for technique in self._techniques:
+                    changes += technique.train(target, hooks)
+            hooks.keep_noise_out_of_checkpoints()
+        except BaseException:
+            hooks.clear()
+            raise
+        self._is_applied = True
+        report = _report(self._model, changes)
+        if self._verbose and report != self._printed:
+            print(report, flush=True)
+        self._printed = report
+
+
+@contextlib.contextmanager
+def _retraced(model: keras.Model) -> Iterator[None]:
+    """Compiled steps keep the hooks, and on JAX the variables, that they were made with."""
+    try:
+        model.train_function = model.test_function = model.predict_function = None
+        yield
+    finally:
+        model.train_function = model.test_function = model.predict_function = None
+
+
+def _steps_taken(model: keras.Model) -> int:
+    optimizer = getattr(model, "optimizer", None)
+    return 0 if optimizer is None else int(keras.ops.convert_to_numpy(optimizer.iterations))
+
+
+def _report(model: keras.Model, changes: Changes) -> str:
+    lines = [f"Recipe for '{model.name}':"]
+    for what, names in changes:
+        if len(names) > _NAMES_SHOWN:
+            names = [*names[:3], "...", f"{names[-1]} ({len(names)} layers)"]
+        if names:
+            lines.append(f"  {what}: {', '.join(names)}")
+    return "\n".join(lines if len(lines) > 1 else [*lines, "  nothing to change"])

@@ -1,0 +1,161 @@
+"""DropConnect on the hidden layers."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar
+
+import keras
+from keras import ops
+
+from kerasreg._core import checks
+from kerasreg._core.anatomy import children, float_kernels, has_graph, walk
+from kerasreg._core.scopes import shadowed
+from kerasreg._core.tensors import Tensor, densify
+from kerasreg.layers import DropConnect as Wrapper
+from kerasreg.layers import DropConnectDense
+from kerasreg.layers._parts.dense_conversion import converted
+from kerasreg.layers._parts.kinds import DROPCONNECTS
+from kerasreg.layers._parts.random_layer import RandomLayer, per_example_shape
+from kerasreg.layers._parts.weight_masks import drop_biases, per_example_product, run_masked
+from kerasreg.layers._parts.wrapper import nesting
+from kerasreg.layers.drop_connect import default_weights
+from kerasreg.techniques.edits import CannotCopy, Edits
+from kerasreg.techniques.hooks import Handler, Hooks
+from kerasreg.techniques.placement import hidden_layers
+from kerasreg.techniques.profile import Profile
+from kerasreg.techniques.target import Target, no_place
+from kerasreg.techniques.technique import Changes, Technique
+
+
+@dataclasses.dataclass
+class DropConnect(Technique):
+    dropconnect: float
+    dropconnect_inference: str | None = None
+
+    unused: ClassVar = {"dropconnect": 0.0}
+
+    def __post_init__(self) -> None:
+        checks.choice(
+            "dropconnect_inference", self.dropconnect_inference, (None, "mean", "gaussian")
+        )
+        if self.dropconnect_inference and not self.dropconnect:
+            expected = "a rate, to go with dropconnect_inference"
+            raise checks.invalid("dropconnect", expected, self.dropconnect)
+        self.dropconnect = checks.rate("dropconnect", self.dropconnect)
+
+    def _layers(self, target: Target) -> list[keras.Layer]:
+        layers = target.chosen_layers()
+        if self.dropconnect == 0:
+            return [layer for layer in layers if _own(layer)]
+        # A quantised kernel cannot be masked.
+        layers = [
+            x for x in layers if set(map(id, default_weights(x))) <= set(map(id, float_kernels(x)))
+        ]
+        if target.chosen.is_default:
+            hidden = set(map(id, hidden_layers(target.open_flow)))
+            layers = [layer for layer in layers if id(layer) in hidden]
+        if not layers:
+            raise no_place(
+                "dropconnect",
+                "it goes on hidden layers that are not frozen, or on those that `where` names.",
+            )
+        return layers
+
+    def train(self, target: Target, hooks: Hooks) -> Changes:
+        layers = self._layers(target)
+        for layer in layers:
+            own = _own(layer)
+            if own is not None:
+                handler = functools.partial(self._run_rerated, own)
+                hooks.on_layer(own, handler, adds_noise=self.dropconnect > 0)
+            elif type(layer) is keras.layers.Dense and _is_plain(layer):
+                hooks.on_layer(layer, functools.partial(self._run_dense, layer, hooks.noise))
+            else:
+                handler = functools.partial(self._run, layer, default_weights(layer), hooks.noise)
+                hooks.on_layer(layer, handler)
+        return [(f"dropconnect {self.dropconnect:g} on", [layer.name for layer in layers])]
+
+    def _run_rerated(self, layer: keras.Layer, call: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        with shadowed(layer, rate=self.dropconnect):
+            return call(*args, **{**kwargs, "training": True})
+
+    def _run_dense(
+        self, layer: keras.Layer, noise: RandomLayer, _: Handler, /, inputs: Tensor, **__: Any
+    ) -> Tensor:
+        """As `DropConnectDense` does it, with a mask for each example."""
+        x = densify(inputs, layer.compute_dtype)
+        outputs = per_example_product(
+            noise, x, ops.convert_to_tensor(layer.kernel), self.dropconnect
+        )
+        if layer.bias is not None:
+            shape = per_example_shape(x, layer.units)
+            outputs += drop_biases(
+                noise, ops.convert_to_tensor(layer.bias), shape, self.dropconnect
+            )
+        return layer.activation(outputs)
+
+    def _run(
+        self,
+        layer: keras.Layer,
+        weights: list[keras.Variable],
+        noise: RandomLayer,
+        call: Handler,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        run = functools.partial(call, *args, **kwargs)
+        return run_masked(noise, layer, weights, self.dropconnect, run, layer.add_loss)
+
+    def edit(self, target: Target, edits: Edits) -> None:
+        layers = [layer for layer in self._layers(target) if edits.can_edit(layer)]
+        if self.dropconnect:
+            layers = [layer for layer in layers if not edits.is_held_in_inference(layer)]
+            if not layers:
+                raise CannotCopy("DropConnect belongs on layers that a copy cannot change.")
+        # A layer that a block holds too must stay the object it is, or saving would untie them.
+        held = {id(c) for p in walk(target.model) if not has_graph(p) for c in children(p)}
+        for layer in layers:
+            stack = edits.stack(layer)
+            old = stack.wrappers.pop(Wrapper, {})
+            is_dense = type(stack.core) in (keras.layers.Dense, DropConnectDense)
+            if is_dense and _is_plain(stack.core) and id(layer) not in held:
+                stack.core = self._converted(stack.core, target.seed(), edits)
+            elif self.dropconnect:
+                stack.wrappers[Wrapper] = {**old, "rate": self.dropconnect, "seed": target.seed()}
+            if self.dropconnect:
+                edits.noisy.append(stack.core)
+
+    def _converted(self, dense: keras.Layer, seed: int, edits: Edits) -> keras.Layer:
+        if self.dropconnect:
+            config = {**dense.get_config(), "rate": self.dropconnect, "seed": seed}
+            if self.dropconnect_inference is not None:
+                config.update(inference=self.dropconnect_inference, inference_samples=None)
+            new = converted(dense, DropConnectDense, **config)
+        else:
+            new = converted(dense, keras.layers.Dense)
+        if not all(getattr(layer, "predicts_as_dense", True) for layer in (dense, new)):
+            edits.changes_predictions = True
+        return new
+
+    @staticmethod
+    def suggest(trial: Any, profile: Profile) -> dict[str, Any]:
+        if not profile.has_hidden_layer:
+            return {}
+        params = {"dropconnect": trial.suggest_float("dropconnect", 0.0, 0.5, step=0.1)}
+        if params["dropconnect"]:
+            inference = trial.suggest_categorical("dropconnect_inference", ["mean", "gaussian"])
+            params["dropconnect_inference"] = inference
+        return params
+
+    @staticmethod
+    def relax(profile: Profile) -> list[str]:
+        return ["dropconnect=0"] if profile.dropconnect else []
+
+
+def _own(layer: keras.Layer) -> keras.Layer | None:
+    return next((part for part in nesting(layer) if isinstance(part, DROPCONNECTS)), None)
+
+
+def _is_plain(dense: keras.Layer) -> bool:
+    return not (dense.lora_enabled or dense.quantization_mode)

@@ -1,0 +1,216 @@
+"""Changes a model's training passes in place, and leaves every other pass as it was."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from kerasreg._core.anatomy import children, walk
+from kerasreg._core.keras_internals import NO_REMAT, inherited_training
+from kerasreg._core.scopes import shadowed
+from kerasreg._core.tensors import Tensor
+from kerasreg.layers._parts.random_layer import RandomLayer
+
+Handler = Callable[..., Any]
+# Takes a function of (x, y, sample_weight), then those three and the predictions.
+LossHandler = Callable[..., Tensor]
+_KEY = "_kerasreg_hooks"
+
+
+class _Mode(threading.local):
+    """What is being traced or run. Each `MirroredStrategy` replica has a thread of its own."""
+
+    in_train_step = False
+    # True during a training pass, and in a `train_step` that calls the model's parts itself.
+    is_noisy = False
+    # True from the start of a training pass until the next inference pass, or the step's end.
+    is_training = False
+    # Each training pass's outputs, with the handlers of its loss.
+    passes: tuple[tuple[Any, list[LossHandler]], ...] = ()
+
+
+class Hooks:
+    """Techniques register what to do in training. `clear` undoes all that they registered."""
+
+    def __init__(self, model: keras.Model, seed: int) -> None:
+        self.model = model
+        self.noise = RandomLayer(seed=seed, name="recipe")
+        self.mode = _Mode()
+        # Each layer that takes part in the noise, with whether it adds any.
+        self.noisy: dict[int, bool] = {}
+        self.changes_labels = False
+        self._has_run_layer = self._has_run_model = self._has_scored = False
+        # Called with the inputs at the start of each training pass.
+        self.before_pass: Callable[[Any], None] = lambda _: None
+        self._is_suspended = False
+        self._on_inputs: list[Callable[[Any], tuple[Any, LossHandler | None]]] = []
+        self._undo = contextlib.ExitStack()
+
+    @staticmethod
+    def of(model: keras.Layer) -> "Hooks | None":
+        """The hooks of the `recipe` block that the model is in."""
+        return vars(model).get(_KEY)
+
+    def clear(self) -> None:
+        self._undo.close()
+        self._on_inputs, self.noisy, self.changes_labels = [], {}, False
+
+    def shadow(self, item: Any, /, **values: Any) -> None:
+        self._undo.enter_context(shadowed(item, **values))
+
+    def on_clear(self, undo: Callable[..., Any], *args: Any) -> None:
+        self._undo.callback(undo, *args)
+
+    def on_inputs(self, change: Callable[[Any], tuple[Any, LossHandler | None]]) -> None:
+        """`change` returns a training batch's new inputs, and how that changes its loss."""
+        self._on_inputs.append(change)
+
+    def on_layer(self, layer: keras.Layer, handler: Handler, adds_noise: bool = True) -> None:
+        """Routes the layer's training passes through `handler(call, *args, **kwargs)`."""
+        name = "quantized_call" if layer.quantization_mode else "call"
+        call = getattr(layer, name)
+
+        @functools.wraps(call)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            if not self.mode.is_noisy:
+                return call(*args, **kwargs)
+            self._has_run_layer = True
+            return handler(call, *args, **kwargs)
+
+        self.shadow(layer, **{name: hooked})
+        self.noisy[id(layer)] = adds_noise or self.noisy.get(id(layer), False)
+
+    def keep_noise_out_of_checkpoints(self) -> None:
+        """Gradient checkpointing would run a layer again with another mask."""
+        affected = {id(self.model), *self.noisy}
+        for layer in reversed(walk(self.model)):
+            if id(layer) in affected or affected & set(map(id, children(layer))):
+                affected.add(id(layer))
+                self.shadow(layer, **NO_REMAT)
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Switches the layers' noise on in inference passes. The inputs are left as they are."""
+        with shadowed(self.mode, is_noisy=True), self.suspended():
+            yield
+
+    def suspended(self) -> contextlib.AbstractContextManager[None]:
+        """The model's passes are plain ones meanwhile, for code that only looks at it."""
+        return shadowed(self, _is_suspended=True)
+
+    @property
+    def adds_noise(self) -> bool:
+        return any(self.noisy.values()) or bool(self._on_inputs)
+
+    def installed(self) -> contextlib.AbstractContextManager[None]:
+        """Intercepts the model's own methods, which is how the hooks learn the mode."""
+        handlers: dict[str, Handler] = {
+            "call": self._forward,
+            "compute_loss": self._loss,
+            "train_step": functools.partial(self._step, True),
+            "test_step": functools.partial(self._step, False),
+        }
+        methods = {name: routed(getattr(self.model, name), h) for name, h in handlers.items()}
+        return shadowed(self.model, **methods, **{_KEY: self})
+
+    def _forward(self, call: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_suspended or not self.model.built:
+            return call(*args, **kwargs)
+        mode = self.mode
+        training = kwargs.get("training", inherited_training())
+        # Keras passes no flag to a `call` that does not ask for one.
+        mode.is_training = mode.in_train_step if training is None else bool(training)
+        was_noisy, mode.is_noisy = mode.is_noisy, False
+        try:
+            if mode.is_training:
+                return self._train(call, *args, **kwargs)
+            return call(*args, **kwargs)
+        finally:
+            mode.is_noisy = was_noisy
+
+    def _train(self, call: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        mode = self.mode
+        if not args:
+            args = (kwargs.pop(next(iter(inspect.signature(call).parameters))),)
+        inputs, loss_handlers = args[0], []
+        self.before_pass(inputs)
+        self._has_run_model = True
+        for change in self._on_inputs:
+            inputs, loss_handler = change(inputs)
+            if loss_handler is not None:
+                loss_handlers.append(loss_handler)
+        mode.is_noisy = True
+        outputs = call(inputs, *args[1:], **kwargs)
+        mode.passes = (*mode.passes[-3:], (outputs, loss_handlers))
+        return outputs
+
+    def _loss(self, compute_loss: Handler, /, *args: Any, **kwargs: Any) -> Tensor:
+        mode = self.mode
+        given = dict(zip(("x", "y", "y_pred", "sample_weight", "training"), args), **kwargs)
+        if not given.get("training", True):
+            mode.is_training = False
+        y_pred = given.get("y_pred")
+        handlers = self._loss_handlers(y_pred) if mode.is_training else []
+        if not handlers:
+            return compute_loss(*args, **kwargs)
+        self._has_scored = True
+        options = {
+            name: given[name] for name in given.keys() - {"x", "y", "y_pred", "sample_weight"}
+        }
+
+        def plain(x: Any, y: Any, sample_weight: Any) -> Tensor:
+            return compute_loss(x, y, y_pred, sample_weight, **options)
+
+        loss: Handler = plain
+        for handler in handlers:
+            loss = functools.partial(handler, loss, y_pred=y_pred)
+        return loss(given.get("x"), given.get("y"), given.get("sample_weight"))
+
+    def _loss_handlers(self, y_pred: Any) -> list[LossHandler]:
+        """Those of the pass that made these predictions, or else of the last one."""
+        passes = self.mode.passes
+        for outputs, handlers in passes:
+            if outputs is y_pred:
+                return handlers
+        return passes[-1][1] if passes else []
+
+    def _step(self, is_training: bool, step: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        mode = self.mode
+        mode.in_train_step = mode.is_training = mode.is_noisy = is_training
+        try:
+            result = step(*args, **kwargs)
+        finally:
+            mode.in_train_step = mode.is_training = mode.is_noisy = False
+            mode.passes = ()
+        if is_training:
+            self.check_used()
+        return result
+
+    def check_used(self) -> None:
+        """To be called once the model has been trained."""
+        name = self.model.name
+        misses_layers = any(self.noisy.values()) and not self._has_run_layer
+        if misses_layers or (self._on_inputs and not self._has_run_model):
+            raise ValueError(
+                f"The recipe never ran: '{name}' was trained without being called in training "
+                "mode. Call it as `model(x, training=True)`."
+            )
+        if self.changes_labels and not self._has_scored:
+            raise ValueError(
+                f"The recipe changes the loss, but '{name}' was trained without `compute_loss`. "
+                "Take the loss from `model.compute_loss(x, y, y_pred, sample_weight)`."
+            )
+
+
+def routed(method: Handler, handler: Handler) -> Handler:
+    """A stand-in with the method's signature, which runs `handler(method, *args, **kwargs)`."""
+
+    @functools.wraps(method)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return handler(method, *args, **kwargs)
+
+    return stand_in

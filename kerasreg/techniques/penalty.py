@@ -1,0 +1,99 @@
+"""L1 and L2 penalties on the kernels."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import keras
+
+from kerasreg._core import checks
+from kerasreg._core.anatomy import float_kernels, is_stock, kernels, walk
+from kerasreg._core.keras_internals import KERNEL_REGULARIZER_ATTRIBUTES
+from kerasreg._core.training_penalty import TrainingPenalty
+from kerasreg.layers import WeightPenalty
+from kerasreg.layers._parts.layer_penalty import LayerPenalty
+from kerasreg.regularizers import L1, L2, ElasticNet
+from kerasreg.techniques.edits import CannotCopy, Edits
+from kerasreg.techniques.hooks import Hooks
+from kerasreg.techniques.profile import Profile
+from kerasreg.techniques.target import Target, no_place
+from kerasreg.techniques.technique import Changes, Technique
+
+
+@dataclasses.dataclass
+class Penalty(Technique):
+    l1: float | None = None
+    l2: float | None = None
+
+    unused: ClassVar = {"penalty": "none"}
+
+    def __post_init__(self) -> None:
+        l1 = checks.non_negative("l1", 0 if self.l1 is None else self.l1)
+        l2 = checks.non_negative("l2", 0 if self.l2 is None else self.l2)
+        self.regularizer: ElasticNet | None = None
+        if l1 and l2:
+            self.regularizer = ElasticNet(l1 + l2, l1_ratio=l1 / (l1 + l2))
+        elif l1 or l2:
+            self.regularizer = L1(l1) if l1 else L2(l2)
+
+    def _require(self, found: object) -> None:
+        if self.regularizer is not None and not found:
+            raise no_place("a penalty", "no chosen layer has a trainable kernel.")
+
+    def train(self, target: Target, hooks: Hooks) -> Changes:
+        # A block may hold a kernel of its own, beside those of its layers.
+        parts = [part for part in walk(target.model) if part in target.chosen]
+        weights = {id(w): w for part in parts for w in _penalised(part) if w.trainable}
+        self._require(weights)
+        for weight in weights.values():
+            hooks.on_clear(setattr, weight, "regularizer", weight.regularizer)
+            weight.regularizer = TrainingPenalty(
+                self.regularizer, weight.regularizer, lambda: hooks.mode.is_training
+            )
+        given = (
+            f"{n} {value:g}" for n, value in dataclasses.asdict(self).items() if value is not None
+        )
+        names = [layer.name for layer in target.chosen_layers()] or [target.model.name]
+        return [(f"{' and '.join(given)} on", names)]
+
+    def edit(self, target: Target, edits: Edits) -> None:
+        layers = target.chosen_layers()
+        self._require(layers)
+        for layer in layers:
+            for weight in _penalised(layer):
+                weight.regularizer = self.regularizer
+            stack = edits.stack(layer)
+            stack.wrappers.pop(WeightPenalty, None)
+            is_saved = self._set_in_config(stack.core)
+            if self.regularizer is not None and not edits.can_edit(layer):
+                raise CannotCopy(f"A penalty on '{layer.name}' would be lost on saving.")
+            if self.regularizer is not None and not is_saved:
+                stack.wrappers[WeightPenalty] = {"regularizer": self.regularizer}
+
+    def _set_in_config(self, layer: keras.Layer) -> bool:
+        """Sets each `kernel_regularizer` and its like. True if loading would restore them all."""
+        kinds = map(type, walk(layer))
+        is_known = all(is_stock(kind) or kind.__module__.startswith("kerasreg.") for kind in kinds)
+        covered: set[int] = set()
+        for part in walk(layer):
+            for name in KERNEL_REGULARIZER_ATTRIBUTES & vars(part).keys():
+                vars(part)[name] = self.regularizer if is_known else None
+                covered.update(map(id, kernels(part)))
+        return is_known and covered >= set(map(id, kernels(layer)))
+
+    @staticmethod
+    def suggest(trial: Any, profile: Profile) -> dict[str, Any]:
+        penalty = trial.suggest_categorical("penalty", ["none", "l2", "l1", "l1 l2"])
+        return {
+            name: trial.suggest_float(name, low, high, log=True)
+            for name, low, high in (("l1", 1e-6, 3e-2), ("l2", 1e-5, 3e-1))
+            if name in penalty
+        }
+
+    @staticmethod
+    def relax(profile: Profile) -> list[str]:
+        return ["l2=0"] if profile.penalized else []
+
+
+def _penalised(layer: keras.Layer) -> list[keras.Variable]:
+    """The kernels, but for those that carry a layer's own penalty, such as a KL term."""
+    return [w for w in float_kernels(layer) if not isinstance(w.regularizer, LayerPenalty)]

@@ -1,0 +1,49 @@
+"""What a technique offers to `recipe`, `regularize`, `tune` and the advice."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import keras
+
+from kerasreg.techniques.edits import Edits
+from kerasreg.techniques.hooks import Hooks
+from kerasreg.techniques.profile import Profile
+from kerasreg.techniques.target import Target
+
+# What was changed and where, one pair to a printed line.
+Changes = list[tuple[str, list[str]]]
+
+
+@dataclasses.dataclass
+class Technique:
+    """A subclass's fields are its arguments, None where not given. `__post_init__` checks them."""
+
+    # The values of a `tune` trial that leave the technique out.
+    unused: ClassVar[dict[str, Any]] = {}
+
+    def random_layers(self) -> list[keras.Layer]:
+        """Layers from outside the model that draw random numbers in training."""
+        return []
+
+    def train(self, target: Target, hooks: Hooks) -> Changes:
+        """Applies the technique in place, for `recipe`."""
+        raise NotImplementedError
+
+    def edit(self, target: Target, edits: Edits) -> None:
+        """Applies the technique to a private copy, for `regularize`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def suggest(trial: Any, profile: Profile) -> dict[str, Any]:
+        """Draws arguments for `regularize` from an Optuna trial."""
+        return {}
+
+    @staticmethod
+    def advise(profile: Profile) -> list[str]:
+        """Its arguments, as code, in the recipe that suits this kind of model."""
+        return []
+
+    @staticmethod
+    def relax(profile: Profile) -> list[str]:
+        """The arguments, as code, that take it out of a model that has it."""
+        return []

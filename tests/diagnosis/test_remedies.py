@@ -1,0 +1,68 @@
+"""The first line of advice against overfitting is a call that runs on that very model."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as kl
+from setups import SETUPS
+from support import classifier
+
+import kerasreg
+from kerasreg.diagnosis.model_facts import describe
+from kerasreg.diagnosis.remedies import regularise, relax
+
+
+def advised(model):
+    """The call as text, and the block that it makes."""
+    call = re.search(r"`with (.*):`", regularise(describe(model))[0])[1]
+    return call, eval(call, {"kerasreg": kerasreg, "keras": keras, "model": model})
+
+
+def frozen(layer):
+    layer.trainable = False
+    return layer
+
+
+def pooled(*convolution):
+    return [*convolution, kl.GlobalAveragePooling2D()]
+
+
+@pytest.mark.parametrize(
+    ("shape", "hidden", "present", "absent"),
+    [
+        ((4,), lambda: [kl.Dense(4)], "dropout=0.3", "augmentation"),
+        ((4,), lambda: [kl.Dense(4), kl.Dropout(0.2)], "dropout=0.4", "l2"),
+        ((4,), lambda: [], "l2=", "dropout"),
+        ((4, 2), lambda: [kl.LSTM(4)], "drop", "augmentation"),
+        ((4, 4, 1), lambda: pooled(kl.Conv2D(2, 2)), "RandomTranslation", "Flip"),
+        ((4, 4, 3), lambda: pooled(kl.Conv2D(2, 2)), "RandomFlip", "l2"),
+        ((4, 4, 3), lambda: pooled(kl.RandomFlip(), kl.Conv2D(2, 2)), "mixup", "augmentation"),
+        ((4, 4, 3), lambda: pooled(frozen(kl.Conv2D(2, 2))), "RandomFlip", "cutmix"),
+        ((4, 4, 3), lambda: [kl.Conv2D(2, 2)], "dropout", "augmentation"),
+    ],
+)
+def test_the_advice_fits_the_model(shape, hidden, present, absent):
+    model = keras.Sequential([keras.Input(shape), *hidden(), kl.Dense(2)])
+    model.compile("sgd", "mse")
+    call, block = advised(model)
+    assert present in call and absent not in call
+    with block:
+        pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", SETUPS.values())
+def test_the_advice_trains_each_real_set_up(build):
+    setup = build()
+    with advised(setup.model)[1]:
+        assert np.isfinite(setup.fit(epochs=1).history["loss"]).all()
+
+
+def test_a_model_inside_a_recipe_is_known_to_be_noisy():
+    model = classifier()
+    with kerasreg.recipe(model, mixup=0.2, l2=0.1):
+        facts = describe(model)
+    assert facts.is_noisy and "recipe" in relax(facts)[0]
+    assert not describe(model).is_noisy and not relax(describe(model))
