@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 from blocks import dropouts, is_noisy
+from support import ROOT, python
 
 import kerasreg
 
@@ -77,3 +78,11 @@ def test_hub_pretrained_resnet_keeps_its_preprocessor():
         np.testing.assert_allclose(mean, expected, atol=1e-4)
         task.fit(images, LABELS, verbose=0)
     assert not np.allclose(task.predict(images, verbose=0), expected)
+
+
+def test_hub_fine_tuning_example_runs(tmp_path):
+    rng = np.random.default_rng(0)
+    np.savez(tmp_path / "data.npz", x=rng.uniform(0, 255, (40, 8, 8, 3)), y=np.arange(40) % 2)
+    output = python(ROOT / "examples/fine_tuning.py", tmp_path / "data.npz", KERAS_MAX_EPOCHS="1")
+    assert output.count("test error") == 2
+    assert "augmentation: random_translation" in output
