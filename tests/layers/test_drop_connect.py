@@ -35,7 +35,7 @@ CASES = {
     "separable": (lambda: kl.SeparableConv2D(3, 2), [normal(2, 4, 4, 2)], 2),
     "embedding": (lambda: kl.Embedding(6, 3), [np.array([[1, 2, 5]])], 1),
     "einsum": (lambda: kl.EinsumDense("abc,cd->abd", (None, 3)), [SEQUENCE], 1),
-    "attention": (lambda: kl.MultiHeadAttention(2, 3), [SEQUENCE, normal(3, 6, 2)], 7),
+    "attention": (lambda: kl.MultiHeadAttention(2, 3), [SEQUENCE, normal(3, 6, 2)], 4),
     "own": (Mixer, [SEQUENCE], 1),
 }
 

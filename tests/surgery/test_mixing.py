@@ -135,6 +135,7 @@ def test_a_subclassed_image_model_is_planned_at_its_first_step(capsys):
             self.stack = [kl.Conv2D(2, 2), Gain(), kl.Flatten(), kl.Dense(1)]
 
         def call(self, x, training=False):
+            x = keras.ops.cast(x, "float32")
             for layer in self.stack:
                 x = layer(x)
             return x
