@@ -51,6 +51,7 @@ class Evaluation:
         # A variational model's validation loss is meaningless without its KL term.
         self._with_penalty = False
         self._is_costly = False
+        self._added_keys: set[str] = set()
         self.constant_loss: float | None = None
         if sources.train is not None and sources.train_is_given:
             check_given(model, sources.train)
@@ -67,14 +68,14 @@ class Evaluation:
         return self._judge is not None and self._judge.method is None
 
     @property
-    def stale_keys(self) -> tuple[str, ...]:
-        """The keys that are no longer logged, because Keras did not bear them out."""
-        if self._judge is None:
-            return ()
-        if self.has_given_up:
-            return log_entries.KEYS
-        stale = () if self._judge.head else (log_entries.CALIBRATED_KEY,)
-        return stale if self._logs_gap else (*stale, "train_data_loss", "gap")
+    def stale_keys(self) -> set[str]:
+        """The keys that we logged, and that Keras has not borne out."""
+        stale = set(log_entries.KEYS) if self.has_given_up else set()
+        if self._judge is not None and self._judge.head is None:
+            stale.add(log_entries.CALIBRATED_KEY)
+        if not self._logs_gap:
+            stale |= {"train_data_loss", "gap"}
+        return stale & self._added_keys
 
     @property
     def disagreement(self) -> str | None:
@@ -83,16 +84,13 @@ class Evaluation:
     def measure(self, logs: dict[str, Any], validated: Mapping[str, Any] | None) -> float:
         """Adds what is missing to `logs`, and returns the score. `validated` is what Keras got."""
         judge = self._judge or self._prepare(validated or {})
-        found, score = {}, None
-        if self.sources.validation is not None:
-            score = judge.checked_score(validated)
-            if score is None:
-                return math.nan
-            found = log_entries.validation_entries(score)
-        if self._logs_gap and "val_loss" in {**logs, **found}:
+        score = judge.checked_score(validated) if self.sources.validation else None
+        found = log_entries.validation_entries(score) if score else {}
+        if self._logs_gap and not self.has_given_up and "val_loss" in {**logs, **found}:
             found = self._gap_entries(judge, {**logs, **found}) | found
-        for key, value in found.items():
-            logs.setdefault(key, value)
+        added = {key: value for key, value in found.items() if key not in logs}
+        logs.update(added)
+        self._added_keys |= added.keys() & log_entries.KEYS
         self._skips.insisted.clear()
         return self._monitored(score) if score and self._key else math.nan
 

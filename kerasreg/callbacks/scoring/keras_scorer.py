@@ -75,9 +75,23 @@ class KerasScorer:
         metrics = [(variable, variable.numpy()) for variable in model.metrics_variables]
         theirs, model.test_function = model.test_function, self._test_function
         try:
-            with preserved_state(model), kept_on_failure(model):
+            with preserved_state(model), kept_on_failure(model), _unsharded():
                 yield
         finally:
             self._test_function, model.test_function = model.test_function, theirs
             for variable, value in metrics:
                 variable.assign(value)
+
+
+@contextlib.contextmanager
+def _unsharded() -> Iterator[None]:
+    """Every process scores all the examples, because Keras refuses to shard arrays."""
+    distribution = keras.distribution.distribution()
+    if distribution is None:
+        yield
+        return
+    shards, distribution.auto_shard_dataset = distribution.auto_shard_dataset, False
+    try:
+        yield
+    finally:
+        distribution.auto_shard_dataset = shards
