@@ -105,13 +105,14 @@ def input_specs(model: keras.Model, example: Any = None) -> Any:
     return keras.tree.map_structure(spec, example)
 
 
-def trace(model: keras.Model, inline: bool = False) -> Graph:
-    """The model's calls in the order they run. `inline` opens up nested models."""
+def trace(model: keras.Model, inline: bool | Callable[[keras.Model], bool] = False) -> Graph:
+    """The model's calls in the order they run. `inline` opens up nested models, or picks some."""
     nodes: list[Node] = []
 
     def record(operation: Any, *args: Any, **kwargs: Any) -> Any:
-        if inline and _can_inline(operation, args, kwargs):
-            inner = trace(operation, inline=True)
+        can_inline = inline and _can_inline(operation, args, kwargs)
+        if can_inline and (not callable(inline) or inline(operation)):
+            inner = trace(operation, inline)
             values = replay(
                 inner.nodes, inner.bind(args[0]), lambda n, a, k: record(n.operation, *a, **k)
             )

@@ -1,0 +1,119 @@
+"""A group lasso on each input column's weights, which fades out columns that do not help."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import keras
+
+from kerasreg._core import checks
+from kerasreg._core.anatomy import walk
+from kerasreg._core.tensors import Tensor
+from kerasreg._core.training_penalty import TrainingPenalty
+from kerasreg.layers._parts.wrapper import nesting
+from kerasreg.layers.member_dense import MemberDense
+from kerasreg.regularizers import GroupLasso
+from kerasreg.techniques.edits import CannotCopy, Edits
+from kerasreg.techniques.flow import Step
+from kerasreg.techniques.hooks import Hooks
+from kerasreg.techniques.placement import back_to_last_kernels
+from kerasreg.techniques.profile import Profile
+from kerasreg.techniques.target import Target, no_place
+from kerasreg.techniques.technique import Changes, Technique
+
+# `tune` draws from one range, so that its sampler can weigh it together with the rest. The range's
+# low end stands for no penalty.
+_LOWEST, _OFF_BELOW, _HIGHEST = 2e-5, 5e-5, 5e-2
+
+
+@keras.saving.register_keras_serializable("kerasreg")
+class ColumnLasso(GroupLasso):
+    """The group lasso on a kernel's rows, added to the `other` penalty that the kernel has."""
+
+    def __init__(self, strength: float, other: Any = None) -> None:
+        super().__init__(strength, axis=1)
+        self.other = keras.regularizers.get(other)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        own = super().__call__(x)
+        return own if self.other is None else own + keras.ops.cast(self.other(x), own.dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"strength": self.strength, "other": keras.regularizers.serialize(self.other)}
+
+
+def keeping_feature_penalty(old: Any, new: Any) -> Any:
+    """The regularizer for a kernel whose other penalty changes to `new`."""
+    return ColumnLasso(old.strength, new) if isinstance(old, ColumnLasso) else new
+
+
+def fitted(penalty: Any, weight: keras.Variable, layer: keras.Layer) -> Any:
+    """A penalty for one of the layer's kernels, beside its feature penalty or over its members."""
+    for part in walk(layer):
+        if isinstance(part, MemberDense) and part.kernel is weight and not part.shared:
+            return part.averaged(penalty)
+    return keeping_feature_penalty(weight.regularizer, penalty)
+
+
+@dataclasses.dataclass
+class FeaturePenalty(Technique):
+    feature_penalty: float
+
+    unused: ClassVar = {"feature_penalty": _LOWEST}
+
+    def __post_init__(self) -> None:
+        self.feature_penalty = checks.non_negative("feature_penalty", self.feature_penalty)
+
+    def _layers(self, target: Target) -> list[keras.Layer]:
+        first = (step.operation for step in target.flow.steps if _reads_columns(step))
+        layers = list({id(layer): layer for layer in first if layer in target.chosen}.values())
+        if self.feature_penalty and not layers:
+            raise no_place(
+                "feature_penalty",
+                "it goes on trainable `Dense` layers that take the input columns, with only "
+                "preprocessing and embeddings in front.",
+            )
+        return layers
+
+    def _added_to(self, regularizer: Any) -> Any:
+        other = regularizer.other if isinstance(regularizer, ColumnLasso) else regularizer
+        return ColumnLasso(self.feature_penalty, other) if self.feature_penalty else other
+
+    def train(self, target: Target, hooks: Hooks) -> Changes:
+        layers = self._layers(target)
+        for layer in layers:
+            kernel = nesting(layer)[-1].kernel
+            in_training = own = kernel.regularizer
+            hooks.on_clear(setattr, kernel, "regularizer", own)
+            if isinstance(own, TrainingPenalty):
+                in_training, own = own.in_training, own.own
+            kernel.regularizer = TrainingPenalty(
+                self._added_to(in_training), own, lambda: hooks.mode.is_training
+            )
+        return [(f"feature penalty {self.feature_penalty:g} on", [x.name for x in layers])]
+
+    def edit(self, target: Target, edits: Edits) -> None:
+        for layer in self._layers(target):
+            if self.feature_penalty and not edits.can_edit(layer):
+                raise CannotCopy(f"A penalty on '{layer.name}' would be lost on saving.")
+            dense = nesting(layer)[-1]
+            dense.kernel_regularizer = self._added_to(dense.kernel_regularizer)
+            dense.kernel.regularizer = dense.kernel_regularizer
+
+    @staticmethod
+    def suggest(trial: Any, profile: Profile) -> dict[str, Any]:
+        strength = trial.suggest_float("feature_penalty", _LOWEST, _HIGHEST, log=True)
+        return {"feature_penalty": strength} if strength >= _OFF_BELOW else {}
+
+
+def _reads_columns(step: Step) -> bool:
+    if not step.kernels:
+        return False
+    dense = nesting(step.operation)[-1]
+    if isinstance(dense, MemberDense):
+        is_plain = dense.shared
+    else:
+        is_plain = isinstance(dense, keras.layers.Dense) and not dense.lora_enabled
+    if not (is_plain and all(kernel.trainable for kernel in step.kernels)):
+        return False
+    earlier = (kernel for source in back_to_last_kernels(step) for kernel in source.kernels)
+    return all(kernel.name == "embeddings" for kernel in earlier)

@@ -1,0 +1,42 @@
+"""The optimizer's learning rate. Averaged weights and ensembles do best at a higher one."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from kerasreg._core import checks
+from kerasreg._core.optimizer_parts import is_multi
+from kerasreg.techniques.edits import Edits
+from kerasreg.techniques.target import Target, no_place
+from kerasreg.techniques.technique import Technique
+
+
+def constant_rate(model: keras.Model) -> float | None:
+    """None where there is no one rate: no optimizer, several of them, or a schedule."""
+    optimizer: Any = getattr(model, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if optimizer is None or is_multi(optimizer):
+        return None
+    # Keras hands out a constant rate as its variable, and a schedule's as a tensor.
+    rate = optimizer.learning_rate
+    return float(f"{float(rate.numpy()):.6g}") if isinstance(rate, keras.Variable) else None
+
+
+def set_rate(model: keras.Model, rate: float) -> None:
+    if constant_rate(model) is None:
+        raise no_place("learning_rate", "it needs a compiled model with one constant rate.")
+    getattr(model.optimizer, "inner_optimizer", model.optimizer).learning_rate = rate
+
+
+@dataclasses.dataclass
+class LearningRate(Technique):
+    learning_rate: float
+
+    def __post_init__(self) -> None:
+        self.learning_rate = checks.number(
+            "learning_rate", self.learning_rate, "a number > 0", lambda rate: rate > 0
+        )
+
+    def edit(self, target: Target, edits: Edits) -> None:
+        set_rate(target.model, self.learning_rate)
