@@ -15,8 +15,6 @@ from keras import layers as kl
 
 import kerasreg
 
-CLOCK = time.perf_counter
-
 
 def timed(stop: keras.callbacks.Callback, spent: list[float]) -> None:
     """Adds the time in each hook to the last entry of `spent`, which each epoch starts anew."""
@@ -25,9 +23,9 @@ def timed(stop: keras.callbacks.Callback, spent: list[float]) -> None:
         def run(*arguments: Any, **options: Any) -> None:
             if name in ("on_epoch_begin", "on_train_end"):
                 spent.append(0.0)
-            start = CLOCK()
+            start = time.perf_counter()
             hook(*arguments, **options)
-            spent[-1] += CLOCK() - start
+            spent[-1] += time.perf_counter() - start
 
         return run
 
@@ -44,7 +42,9 @@ def convolutions(normalized: bool = False) -> list[keras.Layer]:
 
 
 def frozen_base() -> list[keras.Layer]:
-    return [keras.Sequential([kl.Conv2D(32, 3), *convolutions()], trainable=False), *relus(32)]
+    base = keras.Sequential([kl.Conv2D(32, 3), *convolutions()])
+    base.trainable = False
+    return [base, *relus(32)]
 
 
 # The layers, an example's shape, the training examples, the batch size and the monitor.
@@ -69,13 +69,13 @@ def epoch_cost(name: str, epochs: int = 10) -> None:
     stop = kerasreg.callbacks.EarlyStopping(monitor, patience=None, report=False)
     spent, starts = [0.0], []
     timed(stop, spent)
-    clock = keras.callbacks.LambdaCallback(lambda *_: starts.append(CLOCK()))
+    clock = keras.callbacks.LambdaCallback(lambda *_: starts.append(time.perf_counter()))
     options = {"validation_split": 0.2, "batch_size": batch_size, "verbose": 0}
     model.fit(x, y, epochs=epochs, callbacks=[clock, stop], **options)
     # The first three epochs trace and compile.
     ours = np.mean(spent[4:-2])
     plain = np.mean(np.diff(starts)[3:]) - ours
-    once = sum(spent) - ours * epochs
+    once = max(sum(spent) - ours * epochs, 0)
     row(name, f"{plain:.2f}", f"{100 * ours / plain:.0f}", f"{once:.1f}")
 
 
@@ -102,6 +102,7 @@ def peak_in_new_process(is_ours: bool, sequences: int) -> int:
 if __name__ == "__main__":
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--memory", nargs="+", type=int, help="numbers of validation sequences")
+    options.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     options.add_argument("--peak", nargs=2, type=int, help=argparse.SUPPRESS)
     arguments = options.parse_args()
     if arguments.peak:
@@ -112,5 +113,5 @@ if __name__ == "__main__":
             row(count, *(peak_in_new_process(is_ours, count) for is_ours in (False, True)))
     else:
         header("Network", "Epoch, s", "Added, %", "Once a `fit`, s")
-        for case in CASES:
+        for case in arguments.cases:
             epoch_cost(case)

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from kerasreg._core.anatomy import fixed_batch_size
-from kerasreg._core.batches import ELEMENTS_PER_CALL, example_width
+from kerasreg._core.batches import ELEMENTS_PER_CALL, arrays_in, example_width
 from kerasreg._core.compiled_loss import CompiledLoss, is_summed
 from kerasreg.callbacks.monitor import as_number
 from kerasreg.callbacks.scoring.examples import Examples
@@ -24,6 +24,7 @@ from kerasreg.callbacks.scoring.sources import Sources, brief
 
 _MOST_BATCHES_JOINED = 16
 _MOST_ROWS = 1024
+_IMAGE_GROWTH = 6
 # A model that draws random numbers in inference can only be checked roughly.
 _RANDOM_TOLERANCE = 0.25
 
@@ -192,7 +193,10 @@ class Judge:
         if self.way >= Way.KERAS_BATCHES or fixed_batch_size(self._model) or is_summed(self._model):
             return None
         size = examples.batch_sizes[0]
-        width = example_width(examples.first.x) + self._outputs_per_example
+        x = examples.first.x
+        # Convolutions turn an image into many, which must still fit the processor's cache.
+        growth = _IMAGE_GROWTH if any(len(a.shape) > 3 for a in arrays_in(x)) else 1
+        width = growth * example_width(x) + self._outputs_per_example
         rows = min(ELEMENTS_PER_CALL // width, self._most_rows or _MOST_ROWS)
         count = min(rows // size, _MOST_BATCHES_JOINED)
         return count * size if count > 1 else None
