@@ -63,10 +63,10 @@ class Stopping:
         return None
 
     def _first_met(self, run: Run, logs: Mapping[str, Any]) -> Rule | None:
-        if not self.criteria or read_monitor("val_loss", logs, "val_loss" in run.logs[0]) is None:
+        if not self.criteria or read_monitor("val_loss", logs, bool(run.losses)) is None:
             return None
-        start = max(self.start_from_epoch, run.ramp_end)
-        # From the record, which holds only the keys that Keras has borne out.
-        rows = [row for e, row in zip(run.epochs, run.logs) if e >= start and "val_loss" in row]
-        train, val = ([row.get(key, math.nan) for row in rows] for key in loss_keys(rows[-1]))
+        # Both pairs, because the measured one ends if Keras stops bearing it out.
+        for key in {"loss", "val_loss", *loss_keys(logs)}:
+            run.losses.setdefault(key, []).append(float(logs.get(key, math.nan)))
+        train, val = (run.losses[key] for key in loss_keys(logs))
         return next((rule for rule in self.criteria if rule(train, val)), None)

@@ -25,6 +25,8 @@ class Run:
     # How `by_score` was scored. None while only the logs count.
     method: str | None = None
     average: RunningAverage = dataclasses.field(default_factory=RunningAverage)
+    # The curves that the criteria have seen, by key.
+    losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     # A checksum of each epoch's weights, kept only with a backup.
     checksums: list[int] = dataclasses.field(default_factory=list)
     # 1 where a lower monitor is better, -1 where a higher is; None until it is needed.
