@@ -23,6 +23,11 @@ _KINDS = {
 }
 
 
+def evaluates_as_compiled(model: keras.Model) -> bool:
+    """Whether `compute_loss` is Keras's own outside training, as it is in an ensemble too."""
+    return is_stock(type(model).compute_loss) or getattr(model, "evaluates_as_compiled", False)
+
+
 @dataclasses.dataclass(frozen=True)
 class CompiledLoss:
     kind: str
@@ -35,7 +40,7 @@ class CompiledLoss:
     def of(cls, model: keras.Model) -> "CompiledLoss | None":
         """None unless the model's loss is one standard loss, as it comes."""
         losses = leaves(getattr(model, "loss", None))
-        is_custom = not is_stock(type(model).compute_loss)
+        is_custom = not evaluates_as_compiled(model)
         if len(losses) != 1 or losses[0] is None or is_custom:
             return None
         if str(losses[0]).lower() in ("crossentropy", "ce"):

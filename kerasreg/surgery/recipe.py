@@ -28,6 +28,7 @@ def recipe(
     *,
     l1: float | None = None,
     l2: float | None = None,
+    feature_penalty: float | None = None,
     weight_decay: float | None = None,
     dropout: float | None = None,
     dropconnect: float | None = None,
@@ -55,6 +56,8 @@ def recipe(
         l1: Strength of `regularizers.L1` on the kernels. `l1` and `l2` make up one penalty, and
             giving either replaces all of it.
         l2: Strength of `regularizers.L2`, which equals `keras.regularizers.L2(l2 / 2)`.
+        feature_penalty: Strength of a group lasso on the weights that leave each input column,
+            which fades out columns that do not help. It adds to `l1` and `l2`.
         weight_decay: The optimizer's decoupled weight decay, on the kernels of all layers.
         dropout: The rate of the dropout that the model has, and of more where it has none.
             Stochastic depth keeps its own rates.

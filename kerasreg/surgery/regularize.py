@@ -12,11 +12,12 @@ from kerasreg._core.copying import Copier
 from kerasreg._core.graph import input_specs
 from kerasreg._core.optimizer_extension import with_saved_exclusions
 from kerasreg.surgery.editing import Editor, is_open
+from kerasreg.surgery.ensemble.sharing import share_kernels
 from kerasreg.surgery.proof import Proof
 from kerasreg.surgery.requirements import require_built
 from kerasreg.techniques.catalogue import requested
 from kerasreg.techniques.edits import CannotCopy, was_added
-from kerasreg.techniques.target import Target
+from kerasreg.techniques.target import Target, no_place
 from kerasreg.techniques.technique import Technique
 
 
@@ -32,6 +33,9 @@ def regularize(
     where: Any = None,
     dropconnect_inference: str | None = None,
     weight_decay: float | None = None,
+    feature_penalty: float | None = None,
+    ensemble: int | None = None,
+    learning_rate: float | None = None,
     seed: int | None = None,
 ) -> keras.Model:
     """Returns a copy of `model` with its weights, and with regularisation added.
@@ -65,11 +69,18 @@ def regularize(
             or a list of these. By default all that are not frozen.
         dropconnect_inference: `"mean"` or `"gaussian"`, for `Dense` layers given `dropconnect`.
         weight_decay: The optimizer's decoupled weight decay, on the kernels of all layers.
+        feature_penalty: Strength of a group lasso on the weights that leave each input column,
+            which fades out columns that do not help. It adds to `l1` and `l2`.
+        ensemble: Turns the `Dense` layers into this many members that share their kernels, and
+            averages their outputs. This changes the predictions, so train the copy.
+        learning_rate: The optimizer's rate. Ensembles do best at about three times the usual one.
         seed: Each added layer's seed is derived from it.
     """
     arguments = dict(locals())
     techniques = requested(arguments)
     seed = random.getrandbits(32) if seed is None else checks.integer("seed", seed, minimum=0)
+    if ensemble is not None:
+        return _ensemble(arguments, checks.integer("ensemble", ensemble, minimum=2), seed)
     try:
         require_built(model, "regularize")
         attempt = functools.partial(_regularized, model, techniques, where, seed)
@@ -84,6 +95,18 @@ def regularize(
             f"`regularize` cannot make this copy of '{model.name}'. {error} Train the model itself "
             f"instead: `with {_recipe_call(arguments)}: model.fit(...)`."
         ) from error.__cause__
+
+
+def _ensemble(arguments: dict[str, Any], members: int, seed: int) -> keras.Model:
+    """Comes last, so that the other changes are made to a copy that can be proved faithful."""
+    model = arguments["model"]
+    if isinstance(model, keras.Model) and not _is_only_a_graph(model):
+        raise no_place(
+            "ensemble",
+            "it needs a built Sequential or Functional model that has no training code of its own "
+            "and is not an ensemble already.",
+        )
+    return share_kernels(regularize(**{**arguments, "ensemble": None, "seed": seed}), members, seed)
 
 
 def _is_only_a_graph(model: keras.Model) -> bool:
@@ -140,6 +163,11 @@ def _recipe_call(arguments: dict[str, Any]) -> str:
     """Values that cannot be written out stand as their argument's name."""
     words = ["model"]
     for name, value in arguments.items():
-        if value is not None and name not in ("model", "normalization", "dropconnect_inference"):
+        if value is not None and name not in (
+            "model",
+            "normalization",
+            "dropconnect_inference",
+            "learning_rate",
+        ):
             words.append(f"{name}={repr(value) if isinstance(value, str | int | float) else name}")
     return f"kerasreg.recipe({', '.join(words)})"

@@ -12,6 +12,8 @@ from kerasreg._core.rewriting import Replacement, rewire
 from kerasreg.layers._parts.dense_conversion import converted, dense_arguments
 from kerasreg.layers._parts.inference_mode import InferenceMode
 from kerasreg.layers._parts.wrapper import nesting
+from kerasreg.surgery.ensemble.model import Ensemble
+from kerasreg.surgery.ensemble.unrolling import unrolled
 from kerasreg.surgery.proof import Proof
 from kerasreg.surgery.requirements import require_built
 from kerasreg.techniques.edits import CannotCopy
@@ -37,8 +39,7 @@ def strip(model: keras.Model) -> keras.Model:
     try:
         require_built(model, "strip")
         _check_regularizers_are_arguments(model)
-        copy = duplicate(model)
-        _Stripper().stock(copy)
+        copy = _Stripper().stock(duplicate(model))
         _check_nothing_is_left(copy)
         Proof(model).check_predictions(copy)
     except CannotCopy as error:
@@ -79,6 +80,8 @@ class _Stripper:
 
     def _convert(self, layer: keras.Layer, variant: bool) -> keras.Layer:
         options = {"name": layer.name, "dtype": keras.dtype_policies.serialize(layer.dtype_policy)}
+        if isinstance(layer, Ensemble):
+            layer = unrolled(layer)
         if isinstance(layer, layers.VanillaDropout):
             return keras.layers.Rescaling(1 - layer.rate, **options)
         if isinstance(layer, layers.StochasticDepth | layers.DropBlock2D):

@@ -6,6 +6,8 @@ from typing import Any
 from kerasreg.techniques.augmentation import Augmentation
 from kerasreg.techniques.dropconnect import DropConnect
 from kerasreg.techniques.dropout import Dropout
+from kerasreg.techniques.feature_penalty import FeaturePenalty
+from kerasreg.techniques.learning_rate import LearningRate
 from kerasreg.techniques.mixing import Mixing
 from kerasreg.techniques.normalization import Normalization
 from kerasreg.techniques.penalty import Penalty
@@ -18,10 +20,12 @@ TECHNIQUES: tuple[type[Technique], ...] = (
     Augmentation,
     Mixing,
     Penalty,
+    FeaturePenalty,
     WeightDecay,
     DropConnect,
     Dropout,
     Normalization,
+    LearningRate,
 )
 
 

@@ -13,6 +13,7 @@ from kerasreg.layers import WeightPenalty
 from kerasreg.layers._parts.layer_penalty import LayerPenalty
 from kerasreg.regularizers import L1, L2, ElasticNet
 from kerasreg.techniques.edits import CannotCopy, Edits
+from kerasreg.techniques.feature_penalty import fitted, keeping_feature_penalty
 from kerasreg.techniques.hooks import Hooks
 from kerasreg.techniques.profile import Profile
 from kerasreg.techniques.target import Target, no_place
@@ -42,12 +43,14 @@ class Penalty(Technique):
     def train(self, target: Target, hooks: Hooks) -> Changes:
         # A block may hold a kernel of its own, beside those of its layers.
         parts = [part for part in walk(target.model) if part in target.chosen]
-        weights = {id(w): w for part in parts for w in _penalised(part) if w.trainable}
+        weights = {id(w): (w, part) for part in parts for w in _penalised(part) if w.trainable}
         self._require(weights)
-        for weight in weights.values():
+        for weight, part in weights.values():
             hooks.on_clear(setattr, weight, "regularizer", weight.regularizer)
             weight.regularizer = TrainingPenalty(
-                self.regularizer, weight.regularizer, lambda: hooks.mode.is_training
+                fitted(self.regularizer, weight, part),
+                weight.regularizer,
+                lambda: hooks.mode.is_training,
             )
         given = (
             f"{n} {value:g}" for n, value in dataclasses.asdict(self).items() if value is not None
@@ -60,7 +63,7 @@ class Penalty(Technique):
         self._require(layers)
         for layer in layers:
             for weight in _penalised(layer):
-                weight.regularizer = self.regularizer
+                weight.regularizer = fitted(self.regularizer, weight, layer)
             stack = edits.stack(layer)
             stack.wrappers.pop(WeightPenalty, None)
             is_saved = self._set_in_config(stack.core)
@@ -76,7 +79,8 @@ class Penalty(Technique):
         covered: set[int] = set()
         for part in walk(layer):
             for name in KERNEL_REGULARIZER_ATTRIBUTES & vars(part).keys():
-                vars(part)[name] = self.regularizer if is_known else None
+                penalty = self.regularizer if is_known else None
+                vars(part)[name] = keeping_feature_penalty(vars(part)[name], penalty)
                 covered.update(map(id, kernels(part)))
         return is_known and covered >= set(map(id, kernels(layer)))
 

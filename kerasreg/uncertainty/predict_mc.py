@@ -38,6 +38,8 @@ def predict_mc(
         spread = kerasreg.predict_mc(model, x_val).std
     ```
 
+    For an ensemble, the members are the samples, and its noise stays off.
+
     Args:
         model: A model with dropout, noise or DropConnect somewhere in it.
         x: Anything that `predict` takes.

@@ -16,6 +16,8 @@ from kerasreg._core.scopes import all_variables, intercepted, stateless
 from kerasreg._core.tensors import Tensor, widen
 from kerasreg.layers._parts.kinds import is_random
 from kerasreg.layers._parts.random_layer import derive_seeds
+from kerasreg.surgery.ensemble.model import Ensemble
+from kerasreg.surgery.ensemble.spread import member_moments
 from kerasreg.techniques.hooks import Hooks
 from kerasreg.uncertainty.readings import readings
 
@@ -79,7 +81,8 @@ class Sampler:
         rerated = {id(p) for part in parts if by_recipe.get(id(part)) is False for p in walk(part)}
         self._own = {id(part) for part in parts if is_random(part)} - rerated
         self._random = self._own | {key for key, adds_noise in by_recipe.items() if adds_noise}
-        if not self._random:
+        has_members = isinstance(model, Ensemble)
+        if not (self._random or has_members):
             raise ValueError(
                 f"Model '{model.name}' has no dropout, noise or DropConnect, so every sample would "
                 "be the same. Train it, and call `predict_mc`, inside "
@@ -91,7 +94,7 @@ class Sampler:
         self._readings = readings(model, self._graph)
         self._has_drawn = self._random != self._own
         self._copy = _CopyWithMask()
-        self.probe = Probe(model, self._sample)
+        self.probe = Probe(model, self._ask_members if has_members else self._sample)
         # Variables, so that another count or seed needs no new trace.
         self._count, *self._streams = (
             self.probe.add_weight(
@@ -132,6 +135,15 @@ class Sampler:
         bound = inspect.signature(call).bind(*args, **kwargs)
         bound.arguments["training"] = is_noisy
         return call(*bound.args, **bound.kwargs)
+
+    def _ask_members(self, x: Any) -> list[dict[str, Tensor]]:
+        with stateless(all_variables(self._model)):
+            outputs = self._model(x, training=False)
+            self._structure = keras.tree.map_structure(lambda _: 0, outputs)
+            return [
+                member_moments(self._model, output, self._readings[index])
+                for index, output in enumerate(keras.tree.flatten(outputs))
+            ]
 
     def _sample(self, x: Any) -> list[dict[str, Tensor]]:
         graph, variables = self._graph, all_variables(self._model)

@@ -10,6 +10,7 @@ import numpy as np
 
 from kerasreg._core.anatomy import is_stock
 from kerasreg._core.batches import arrays_in
+from kerasreg._core.compiled_loss import evaluates_as_compiled
 from kerasreg._core.keras_internals import kept_on_failure
 from kerasreg._core.scopes import preserved_state
 from kerasreg._core.tensors import widen
@@ -30,7 +31,7 @@ class KerasScorer:
         weighted = self.logs(with_class_weights=True) if examples.has_class_weights else logs
         penalty = 0.0
         # A step of the user's own may add the penalties or leave them out.
-        if is_stock(type(model).test_step) and is_stock(type(model).compute_loss):
+        if is_stock(type(model).test_step) and evaluates_as_compiled(model):
             terms = (w.regularizer(w) for w in model.trainable_weights if w.regularizer)
             penalty = sum(float(keras.ops.convert_to_numpy(widen(term)).sum()) for term in terms)
         loss = float(weighted.get("loss", math.nan)) - penalty

@@ -10,9 +10,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasreg._core.anatomy import is_stock, walk
+from kerasreg._core.anatomy import walk
 from kerasreg._core.batches import Batch, arrays_in
-from kerasreg._core.compiled_loss import CompiledLoss
+from kerasreg._core.compiled_loss import CompiledLoss, evaluates_as_compiled
 from kerasreg._core.probe import Probe, gathered
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.scopes import all_variables, stateless
@@ -167,7 +167,7 @@ class ProbeScorer:
                 weight.regularizer = None
             activity = _sum(term for layer in self._active for term in layer.losses)
             added = _sum(model.losses) - activity
-            if not is_stock(type(model).compute_loss):
+            if not evaluates_as_compiled(model):
                 # It may add the penalties or leave them out.
                 bare = self._total_loss(x, y, outputs, weights) if penalized else total
                 return total - bare, added
