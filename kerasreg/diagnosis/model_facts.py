@@ -14,6 +14,7 @@ from kerasreg._core.tensors import Tensor
 from kerasreg.layers._parts.kinds import is_random, ramping_layers
 from kerasreg.techniques.hooks import Hooks
 from kerasreg.techniques.profile import Profile, profile
+from kerasreg.techniques.tables import ensemble_arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,8 @@ class ModelFacts(Profile):
     is_noisy: bool | None = None
     # Whether it is being trained inside `recipe`.
     has_recipe: bool = False
+    # For a network on a table, the arguments of `regularize` to advise.
+    ensemble: str | None = None
     widest: tuple[str, int] | None = None
     # The epoch by which any KL ramp is over.
     ramp_end: int = 0
@@ -42,6 +45,7 @@ def describe(model: keras.Model, inputs: Any = None) -> ModelFacts:
         **vars(kind),
         is_noisy=kind.augments or any(map(is_random, parts)) or bool(hooks and hooks.adds_noise),
         has_recipe=hooks is not None,
+        ensemble=ensemble_arguments(model),
         widest=max(hidden_widths, key=lambda pair: pair[1], default=None),
         ramp_end=max((math.ceil(p.ramp_epochs) for p in ramping_layers(model)), default=0),
         faults=faults,

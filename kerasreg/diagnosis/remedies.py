@@ -9,6 +9,9 @@ _TUNE = (
 
 
 def regularise(facts: ModelFacts) -> list[str]:
+    if facts.ensemble:
+        call = f"kerasreg.regularize(build_model(), {facts.ensemble})"
+        return [f"Train an ensemble that shares its weights: `{call}`.", _TUNE]
     arguments = [argument for technique in TECHNIQUES for argument in technique.advise(facts)]
     # For a model with no hidden layer, or one that has the usual remedy already.
     arguments = arguments or ["weight_decay=0.1" if facts.penalized else "l2=1e-3"]
