@@ -12,6 +12,7 @@ from support import BACKEND, assert_same_weights, classifier, noisy_classes, nor
 
 import kerasreg
 from kerasreg import recipe, regularize, strip
+from kerasreg._core.keras_internals import graphs_keep_training_flags
 from kerasreg.optimizers import Proximal
 
 (X, Y), _ = noisy_classes()
@@ -132,6 +133,8 @@ def test_a_frozen_base_called_with_training_false(tmp_path):
     assert_same_outputs([model, copy, loaded, strip(loaded)], X)
     assert is_noisy(loaded, X)
     assert not kerasreg.diagnosis.model_facts.describe(loaded).faults
+    if not graphs_keep_training_flags():
+        return
     base = loaded.get_layer("base")
     base.trainable = True
     assert len(loaded.trainable_weights) == 8

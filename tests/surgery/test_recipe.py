@@ -11,6 +11,7 @@ from support import BACKEND, classifier, noisy_classes, numpy
 
 import kerasreg
 from kerasreg import recipe
+from kerasreg._core.keras_internals import graphs_keep_training_flags
 from kerasreg.optimizers import Proximal
 
 (X, Y), _ = noisy_classes()
@@ -131,7 +132,8 @@ def test_a_frozen_base_and_unfreezing_inside_the_block(capsys):
         before = base.get_weights()
         model.train_on_batch(X, Y, np.zeros(len(X)))
     np.testing.assert_allclose(base.get_weights()[0], 0.9 * before[0], rtol=1e-5)
-    np.testing.assert_array_equal(base.get_weights()[-1], before[-1])
+    if graphs_keep_training_flags():
+        np.testing.assert_array_equal(base.get_weights()[-1], before[-1])
 
 
 def test_padding_stays_masked():
