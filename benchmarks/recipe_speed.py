@@ -56,7 +56,7 @@ def ratio(build: Any, shape: tuple[int, ...], steps: int, name: str, value: Any)
         for key, model in models.items()
     }
     with kerasreg.recipe(models["recipe"], **{name: value}, verbose=0):
-        times = seconds(jobs)
+        times = seconds(jobs, rounds=9)
     return times["recipe"] / times["by hand"]
 
 

@@ -94,18 +94,18 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
     ) -> None:
         self._model, self._techniques, self._where = model, techniques, where
         self._seed, self._verbose = seed, verbose
-        self._block: Any = None
+        self._was_entered = False
 
     def __del__(self) -> None:
-        if self._block is None:
+        if not self._was_entered:
             warnings.warn("`recipe` did nothing: it acts only in a `with` block.", stacklevel=2)
 
     def __enter__(self) -> keras.Model:
-        block = self._applied()
-        self._block = self._block or block
-        block.__enter__()
-        self._block = block
-        return self._model
+        self._was_entered = True
+        if any(map(Hooks.of, walk(self._model))):
+            raise ValueError(f"'{self._model.name}' is inside a recipe already.")
+        self._block = self._applied()
+        return self._block.__enter__()
 
     def __exit__(self, *error: Any) -> bool | None:
         return self._block.__exit__(*error)
@@ -113,31 +113,36 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
     @contextlib.contextmanager
     def _applied(self) -> Iterator[keras.Model]:
         model = self._model
-        if any(map(Hooks.of, walk(model))):
-            raise ValueError(f"'{model.name}' is inside a recipe already. Give one all arguments.")
         seed = random.getrandbits(32) if self._seed is None else self._seed
         noise_seed, self._plan_seed = derive_seeds(seed, 2)
         self._hooks = hooks = Hooks(model, noise_seed)
-        self._inputs, self._is_applied, self._printed = input_specs(model), False, ""
+        self._inputs, self._printed, self._has_updated = input_specs(model), "", False
         self._knows_inputs = has_recorded_graph(model)
+        self._jit = contextlib.ExitStack()
         hooks.before_pass = self._apply_late
         compile_anew = shadowed(model, compile=routed(model.compile, self._compile))
         with _retraced(model), self._seeds_held(), hooks.installed(), compile_anew:
             try:
                 self._apply_early()
-                start = _steps_taken(model)
                 yield model
                 # A loop of the user's own has no `train_step` after which to check.
-                if _steps_taken(model) > start:
+                if self._has_updated:
                     hooks.check_used()
             finally:
                 hooks.clear()
+                self._jit.close()
+
+    def _outside_layers(self) -> list[keras.Layer]:
+        return [part for t in self._techniques for x in t.random_layers() for part in walk(x)]
+
+    def _update(self, apply: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        self._has_updated = True
+        return apply(*args, **kwargs)
 
     @contextlib.contextmanager
     def _seeds_held(self) -> Iterator[None]:
         """JAX's trainer carries random state from step to step only if the model lists it."""
-        outside = [part for t in self._techniques for x in t.random_layers() for part in walk(x)]
-        generators = [g for part in outside for g in seed_generators(part)]
+        generators = [g for part in self._outside_layers() for g in seed_generators(part)]
         if self._seed is not None:
             for generator, start in zip(generators, derive_seeds(self._plan_seed, len(generators))):
                 generator.state.assign([start, 0])
@@ -156,13 +161,18 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
     def _compile(self, stock: Handler, /, *args: Any, **kwargs: Any) -> None:
         """Layers may have been unfrozen, and the optimizer is a new one."""
         self._hooks.clear()
-        self._is_applied = False
+        self._jit.close()
         stock(*args, **kwargs)
         self._apply_early()
 
     def _apply_early(self) -> None:
         """Applies the techniques now, unless that takes a look at a real batch."""
         model = self._model
+        is_xla = keras.backend.backend() == "tensorflow" and model.jit_compile
+        if is_xla and not all(layer.supports_jit for layer in self._outside_layers()):
+            # As Keras does for a model with such a layer in it.
+            self._jit.callback(setattr, model, "jit_compile", True)
+            model.jit_compile = False
         if self._knows_inputs or not has_call(model):
             self._apply()
         elif all(layer.built for layer in walk(model)):
@@ -171,7 +181,7 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
 
     def _apply_late(self, batch: Any) -> None:
         """A subclassed model does not declare its inputs, so the first batch has the last word."""
-        if not (self._is_applied and self._knows_inputs):
+        if not (self._hooks.is_applied and self._knows_inputs):
             self._inputs, self._knows_inputs = input_specs(self._model, batch), True
             self._apply()
 
@@ -191,7 +201,10 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
         except BaseException:
             hooks.clear()
             raise
-        self._is_applied = True
+        hooks.is_applied = True
+        optimizer = getattr(self._model, "optimizer", None)
+        if optimizer is not None:
+            hooks.shadow(optimizer, apply=routed(optimizer.apply, self._update))
         report = _report(self._model, changes)
         if self._verbose and report != self._printed:
             print(report, flush=True)
@@ -206,11 +219,6 @@ def _retraced(model: keras.Model) -> Iterator[None]:
         yield
     finally:
         model.train_function = model.test_function = model.predict_function = None
-
-
-def _steps_taken(model: keras.Model) -> int:
-    optimizer = getattr(model, "optimizer", None)
-    return 0 if optimizer is None else int(keras.ops.convert_to_numpy(optimizer.iterations))
 
 
 def _report(model: keras.Model, changes: Changes) -> str:

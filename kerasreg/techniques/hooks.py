@@ -42,7 +42,7 @@ class Hooks:
         self.mode = _Mode()
         # Each layer that takes part in the noise, with whether it adds any.
         self.noisy: dict[int, bool] = {}
-        self.changes_labels = False
+        self.is_applied = self.changes_labels = False
         self._has_run_layer = self._has_run_model = self._has_scored = False
         # Called with the inputs at the start of each training pass.
         self.before_pass: Callable[[Any], None] = lambda _: None
@@ -57,7 +57,8 @@ class Hooks:
 
     def clear(self) -> None:
         self._undo.close()
-        self._on_inputs, self.noisy, self.changes_labels = [], {}, False
+        self._on_inputs, self.noisy = [], {}
+        self.is_applied = self.changes_labels = False
 
     def shadow(self, item: Any, /, **values: Any) -> None:
         self._undo.enter_context(shadowed(item, **values))
@@ -194,7 +195,8 @@ class Hooks:
         """To be called once the model has been trained."""
         name = self.model.name
         misses_layers = any(self.noisy.values()) and not self._has_run_layer
-        if misses_layers or (self._on_inputs and not self._has_run_model):
+        misses_inputs = bool(self._on_inputs) and not self._has_run_model
+        if misses_layers or misses_inputs or not self.is_applied:
             raise ValueError(
                 f"The recipe never ran: '{name}' was trained without being called in training "
                 "mode. Call it as `model(x, training=True)`."

@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from kerasreg._core import checks
+from kerasreg._core.anatomy import is_stock
 from kerasreg._core.scopes import shadowed
 from kerasreg._core.tensors import Tensor, widen
 from kerasreg.techniques.hooks import Hooks, LossHandler
@@ -132,9 +133,13 @@ def _mixed_loss(
     model: keras.Model, share: Tensor, loss: Any, x: Any, y: Any, sample_weight: Any, y_pred: Any
 ) -> Tensor:
     own = loss(x, y, sample_weight)
-    with contextlib.ExitStack() as stack:
-        # The metrics that `compute_loss` updates count each batch once.
-        for metric in model.metrics:
-            stack.enter_context(shadowed(metric, update_state=lambda *_, **__: None))
-        partner = loss(*map(_reversed, (x, y, sample_weight)))
+    if is_stock(type(model).compute_loss) and ops.is_tensor(y_pred):
+        # With one output, Keras's own `compute_loss` reads no inputs and updates no metric.
+        partner = loss(x, _reversed(y), _reversed(sample_weight))
+    else:
+        with contextlib.ExitStack() as stack:
+            # Metrics count each batch once.
+            for metric in model.metrics:
+                stack.enter_context(shadowed(metric, update_state=lambda *_, **__: None))
+            partner = loss(*map(_reversed, (x, y, sample_weight)))
     return own + ops.cast(share, own.dtype) * (partner - own)

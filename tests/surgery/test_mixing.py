@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from blocks import transformer
 from keras import layers as kl
-from support import normal, numpy
+from support import BACKEND, normal, numpy
 
 from kerasreg import recipe, regularize
 
@@ -146,3 +146,12 @@ def test_a_subclassed_image_model_is_planned_at_its_first_step(capsys):
     with recipe(model, augmentation=kl.RandomFlip(), cutmix=1.0, dropout=0.1, l2=0.1):
         assert np.isfinite(model.fit(pixels, np.ones(8), verbose=0).history["loss"]).all()
     assert len(capsys.readouterr().out.splitlines()) == 5
+
+
+@pytest.mark.slow
+def test_augmentation_that_xla_cannot_compile():
+    model = keras.Sequential([keras.Input((4, 4, 1)), kl.Flatten(), kl.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=BACKEND != "torch")
+    with recipe(model, augmentation=kl.RandomRotation(0.1)):
+        assert np.isfinite(model.train_on_batch(normal(2, 4, 4, 1), np.ones(2)))
+    assert model.jit_compile == (BACKEND != "torch")

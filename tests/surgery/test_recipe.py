@@ -288,3 +288,14 @@ def test_no_dropout_goes_on_a_shortcut_or_in_a_gate(capsys):
 def test_a_recipe_outside_a_with_block_says_so():
     with pytest.warns(UserWarning, match="only in a `with` block"):
         recipe(classifier(), dropout=0.2)
+
+
+def test_a_loop_of_ones_own_is_checked_when_the_block_ends():
+    model = classifier()
+    gradients = [keras.ops.zeros(w.shape) for w in model.trainable_weights]
+    with pytest.raises(ValueError, match="never ran"), recipe(model, dropout=0.2):
+        model(X)
+        model.optimizer.apply(gradients, model.trainable_weights)
+    with recipe(model, dropout=0.2):
+        model(X, training=True)
+        model.optimizer.apply(gradients, model.trainable_weights)
