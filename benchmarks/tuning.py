@@ -1,89 +1,66 @@
-"""Test loss after `tune`, against a plain early-stopped model and the usual recipe."""
+"""Seconds for one run and for a search of 30 trials, each against what it replaces."""
 
-import time
+import argparse
+import os
+import pathlib
+import subprocess
+import sys
 
-import keras
-import numpy as np
-from common import (
-    Pair,
-    classes_of,
-    header,
-    load_images,
-    mlp,
-    parser,
-    relus,
-    row,
-    score,
-    split,
-    table_data,
-)
+from common import header, row
+from table_protocol import load_task
+from tables import measure
 
-import kerasreg
-
-SIZES = {
-    "digits": (500, 400),
-    "breast_cancer": (200, 150),
-    "wine": (70, 50),
-    "diabetes": (200, 100),
-    "images": (2000, 1000),
-}
+# Each search gets a fresh process, so that none profits from another's warm caches.
+SEARCH = """
+import sys, time, keras, kerasreg, table_protocol, table_rivals
+task = table_protocol.load_task(sys.argv[1], sys.argv[2], 0)
+keras.utils.set_random_seed(0)
+start = time.perf_counter()
+if sys.argv[3] == "KerasTuner":
+    table_rivals.keras_tuner(task)
+else:
+    kerasreg.tune(task.network, *task.train, **task.fit_arguments, trials=table_protocol.TRIALS)
+print(time.perf_counter() - start)
+"""
 
 
-def compare(name: str, train: Pair, val: Pair, test: Pair, seed: int, trials: int) -> list[float]:
-    def build(recipe: bool = False) -> keras.Model:
-        hidden = relus(128, 128, kernel_regularizer=keras.regularizers.L2(1e-4) if recipe else None)
-        if recipe:
-            hidden = [part for layer in hidden for part in (layer, keras.layers.Dropout(0.5))]
-        return mlp(train[0].shape[1], hidden, classes_of(name))
+def time_runs(path: str, names: list[str]) -> None:
+    header("Table", "Plain s", "Ensemble s", "Ratio")
+    measure("plain", load_task(path, names[0], 0, rows=64))  # Keras loads much on first use.
+    for name in names:
+        task = load_task(path, name, 0)
+        plain, ours = (measure(method, task)[0]["seconds"] for method in ("plain", "ensemble"))
+        row(name, f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.1f}")
 
-    batch_size = 128 if name == "images" else 32
-    losses = []
-    for recipe in (False, True):
-        keras.utils.set_random_seed(seed)
-        model = build(recipe)
-        stop = keras.callbacks.EarlyStopping(patience=10, restore_best_weights=True)
-        model.fit(
-            *train,
-            validation_data=val,
-            batch_size=batch_size,
-            epochs=200,
-            verbose=0,
-            callbacks=[stop],
-        )
-        losses.append(score(model, test)[1])
-    start = time.perf_counter()
-    result = kerasreg.tune(
-        build,
-        *train,
-        validation_data=val,
-        trials=trials,
-        batch_size=batch_size,
-        seed=seed,
-        verbose=0,
-    )
-    return [*losses, score(result.model, test)[1], time.perf_counter() - start]
+
+def time_searches(path: str, name: str, checkouts: list[str]) -> None:
+    header(f"Search on {name}", "Seconds", "tune's share")
+    ours = None
+    for search in ("tune", "KerasTuner", *checkouts):
+        environment = dict(os.environ)
+        if search in checkouts:
+            environment["PYTHONPATH"] = os.path.abspath(search)
+        output = subprocess.run(
+            [sys.executable, "-c", SEARCH, os.path.abspath(path), name, search],
+            cwd=pathlib.Path(__file__).parent,
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout
+        seconds = float(output.split()[-1])
+        ours = ours or seconds
+        row(search, f"{seconds:.0f}", f"{ours / seconds:.2f}")
 
 
 if __name__ == "__main__":
-    options = parser(__doc__)
-    options.add_argument("--trials", type=int, default=30)
-    options.set_defaults(seeds=2)
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("tables", help="as for tables.py")
+    options.add_argument("--runs", nargs="*", default=[], help="tables to time single runs on")
+    options.add_argument("--search", help="the table to time searches on")
+    options.add_argument("--against", nargs="*", default=[], help="checkouts of other releases")
     arguments = options.parse_args()
-    header(
-        "Data", "Plain", "Recipe", "tune", "Recipe's gain %", "tune's gain %", "Seconds a search"
-    )
-    gains = []
-    for name, sizes in SIZES.items():
-        runs = []
-        for seed in range(arguments.seeds):
-            if name == "images":
-                images, test = load_images(arguments.images)
-                parts = [*split(images, sizes, seed)[:2], test]
-            else:
-                parts = table_data(name, sizes, seed)
-            runs.append(compare(name, *parts, seed, arguments.trials))
-        plain, recipe, tuned, taken = np.mean(runs, axis=0)
-        gains.append([100 * (1 - recipe / plain), 100 * (1 - tuned / plain)])
-        losses = (f"{loss:.4f}" for loss in (plain, recipe, tuned))
-        row(name, *losses, *(f"{gain:.1f}" for gain in gains[-1]), f"{taken:.0f}")
-    row("mean", "", "", "", *(f"{gain:.1f}" for gain in np.mean(gains, axis=0)), "")
+    if arguments.runs:
+        time_runs(arguments.tables, arguments.runs)
+    if arguments.search:
+        time_searches(arguments.tables, arguments.search, arguments.against)

@@ -1,15 +1,27 @@
-"""Searches for the mix of regularisers that gives the lowest validation loss."""
+"""Searches for the mix of regularisers that scores best on held-out data."""
 
-import types
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
 from kerasreg._core import checks
+from kerasreg._core.anatomy import fixed_batch_size
+from kerasreg._core.batches import is_numeric
 from kerasreg._core.scopes import preserved_generators
-from kerasreg.callbacks import EarlyStopping
-from kerasreg.tuning.search import Search, TuneResult
+from kerasreg.callbacks import EarlyStopping, arguments
+from kerasreg.callbacks.monitor import sign_of
+from kerasreg.callbacks.scoring.examples import Examples, Reading
+from kerasreg.surgery.ensemble.averaging import average
+from kerasreg.techniques.profile import profile
+from kerasreg.tuning.journal import Journal
+from kerasreg.tuning.proposals import Proposals
+from kerasreg.tuning.result import TuneResult
+from kerasreg.tuning.search import Search
+from kerasreg.tuning.splits import Split, Splits, make_splits
+from kerasreg.tuning.training import Trainer
 
 
 def tune(
@@ -17,8 +29,13 @@ def tune(
     x: Any,
     y: Any = None,
     *,
-    validation_data: Any,
+    validation_data: Any = None,
+    validation_split: float | None = None,
+    folds: int | None = None,
+    monitor: str = "val_loss",
+    mode: str = "auto",
     trials: int = 30,
+    keep: int = 5,
     epochs: int = 200,
     patience: int = 10,
     storage: Any = None,
@@ -27,54 +44,97 @@ def tune(
     verbose: int = 1,
     **fit_arguments: Any,
 ) -> TuneResult:
-    """Searches penalties, weight decay, dropout, DropConnect and normalisation with Optuna.
+    """Searches for the best regularisation with Optuna, and averages the best few models.
 
-    Each trial trains `regularize(build_model(), ...)` under `callbacks.EarlyStopping` with
-    averaging and calibration. Trial one is the unchanged model, and hopeless trials are pruned.
-    Ctrl-C returns the best so far. The winner's validation loss is optimistic, so judge it on
-    test data. Needs the `tune` extra.
+    It tries ensembles, penalties, weight decay, dropout, DropConnect, normalisation, the learning
+    rate and, for images, augmentation and mixing. Each trial trains a new model under
+    `callbacks.EarlyStopping`, changed by `regularize` or, where no copy can be made, by `recipe`.
+    Trial one is the unchanged model, hopeless trials are pruned, and one that fails is skipped.
+    Ctrl-C returns the best so far. The winner's score is optimistic, so judge it on test data.
+    Needs the `tune` extra.
+
+    ```python
+    result = kerasreg.tune(build_model, x, y, validation_split=0.2, trials=3, epochs=5)
+    predictions = result.ensemble.predict(x)
+    ```
 
     Args:
-        build_model: Returns a new, compiled Sequential or Functional model.
+        build_model: Returns a new, compiled model.
         x: Training inputs, or a dataset, as in `fit`.
         y: Training targets.
-        validation_data: As in `EarlyStopping`.
-        trials: How many trials the study should hold in all, earlier ones included.
+        validation_data: The data that scores the trials, as in `EarlyStopping`.
+        validation_split: Instead, the share of the arrays to hold out from their end, as in `fit`.
+        folds: Instead, cross-validate over this many shuffled, stratified folds. It takes that
+            many times as long, and suits small data.
+        monitor: `"val_loss"`, or a compiled metric such as `"val_auc"`.
+        mode: As in `EarlyStopping`.
+        trials: How many finished trials the study should hold, earlier ones included.
+        keep: How many of the best trials make up the ensemble. No other stays in memory.
         epochs: The most epochs of a trial.
         patience: As in `EarlyStopping`.
         storage: An Optuna storage or its URL, to resume a study or share it between processes.
             A winner that was trained elsewhere is trained again here, from its seed.
         study_name: The study's name in `storage`.
-        seed: Seed of the search, and of every trial's starting weights and shuffling.
+        seed: Seed of the search. Each trial's own seed is derived from it.
         verbose: 1 prints a line per trial.
-        **fit_arguments: Passed to `fit`, such as `batch_size`.
+        **fit_arguments: Passed to `fit`, such as `batch_size` or `class_weight`. An
+            `EarlyStopping` among the `callbacks` is left out.
     """
     optuna = checks.import_extra("optuna", "tune")
     if isinstance(build_model, keras.Model) or not callable(build_model):
         raise checks.invalid("build_model", "a function that returns a new model", build_model)
-    if isinstance(x, types.GeneratorType) and "steps_per_epoch" not in fit_arguments:
+    if isinstance(x, Iterator) and "steps_per_epoch" not in fit_arguments:
         raise checks.invalid("x", "data that can be read again for each trial", x)
-    if validation_data is None:
-        raise checks.invalid("validation_data", "data to score the trials on", None)
-    trials, seed = checks.integer("trials", trials), checks.integer("seed", seed, minimum=0)
-    stopper = EarlyStopping(
-        patience=patience,
-        validation_data=validation_data,
-        train_data=_train_data(x, y, fit_arguments.get("sample_weight")),
-        validation_steps=fit_arguments.pop("validation_steps", None),
-        report=False,
-    )
-    fit_arguments = {"x": x, "y": y, "epochs": checks.integer("epochs", epochs), **fit_arguments}
-    search = Search(optuna, build_model, stopper, fit_arguments, seed, bool(verbose))
+    if not (isinstance(monitor, str) and monitor.startswith("val_")):
+        raise checks.invalid("monitor", "a validation score such as 'val_auc'", monitor)
+    trials, keep = checks.integer("trials", trials), checks.integer("keep", keep)
+    seed = checks.integer("seed", seed, minimum=0)
+    fit_arguments["epochs"] = checks.integer("epochs", epochs)
+    whole = Split(x, y, fit_arguments.pop("sample_weight", None), arguments.data(validation_data))
+    splits = make_splits(whole, validation_split, folds, seed)
+    stopping: dict[str, Any] = {"monitor": monitor, "mode": mode, "patience": patience}
+    stopping["validation_steps"] = fit_arguments.pop("validation_steps", None)
+    EarlyStopping(**stopping)  # Checks them.
+
+    with preserved_generators(), _quiet(optuna):
+        model, example, input_shape = _first_model(build_model, splits)
+        sign = sign_of(monitor, mode, model)
+        proposals = Proposals.of(model, profile(model, example))
+        del model
+        journal = Journal(storage, study_name, monitor, sign, seed, proposals.openings()[:trials])
+        trainer = Trainer(build_model, input_shape, splits, stopping, sign, fit_arguments)
+        search = Search(journal, proposals, trainer, keep, seed, bool(verbose))
+        search.run(trials)
+        return search.result(functools.partial(average, example=example))
+
+
+def _first_model(
+    build_model: Callable[[], keras.Model], splits: Splits
+) -> tuple[keras.Model, Any, tuple[int | None, ...] | None]:
+    """A model to look at, a batch of inputs, and the shape for a Sequential that has no `Input`."""
+    model = build_model()
+    if not isinstance(model, keras.Model) or not model.compiled:
+        raise ValueError("`build_model` must return a compiled model.")
+    if build_model() is model:
+        raise ValueError("`build_model` must return a new model each time that it is called.")
+    reading = Reading(fixed_batch_size(model) or 2, steps=1)
+    batch = Examples("validation_data", next(iter(splits)).validation, reading).first
+    example = batch.x
+    if model.built:
+        return model, example, None
+    if isinstance(model, keras.Sequential) and hasattr(example, "shape") and is_numeric(example):
+        input_shape = (None, *example.shape[1:])
+        model.build(input_shape)
+        return model, example, input_shape
+    model.evaluate(**batch._asdict(), verbose=0)
+    return model, example, None
+
+
+@contextlib.contextmanager
+def _quiet(optuna: Any) -> Iterator[None]:
     level = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        with preserved_generators():
-            return search.run(trials, storage, study_name)
+        yield
     finally:
         optuna.logging.set_verbosity(level)
-
-
-def _train_data(x: Any, y: Any, sample_weight: Any) -> Any:
-    """Only arrays: reading a shuffled stream would make the first trial differ from the rest."""
-    return None if y is None else (x, y, sample_weight)

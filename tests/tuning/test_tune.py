@@ -1,95 +1,221 @@
-import concurrent.futures
 import gc
 import sys
+import warnings
 import weakref
 
 import keras
 import numpy as np
 import pytest
-from support import ROOT, classifier, noisy_classes, python
+from keras import layers
+from setups import SETUPS, Subclassed, binary, compiled, images
+from sklearn import metrics
+from support import assert_same_weights, classifier, noisy_classes, numpy
 
 import kerasreg
 
 TRAIN, VAL = noisy_classes()
+FIT = {"batch_size": 60, "shuffle": False}
 
 
-def tune(build=classifier, **options):
-    return kerasreg.tune(build, *TRAIN, validation_data=VAL, epochs=4, batch_size=60, **options)
+def tune(build=classifier, train=TRAIN, **options):
+    defaults = {"validation_data": VAL, "epochs": 3, **FIT}
+    return kerasreg.tune(build, *train, **{**defaults, **options})
 
 
-def test_the_winner_can_be_reproduced_and_losers_are_freed(capsys):
-    built = []
+def log_loss(model, data=VAL):
+    return metrics.log_loss(data[1], numpy(model(data[0])))
 
-    def build():
-        model = classifier()
-        built.append(weakref.ref(model))
-        return model
 
-    result = tune(build, trials=4)
+def assert_call_reproduces(result, build, train=TRAIN, val=VAL):
+    stop = kerasreg.callbacks.EarlyStopping(report=False)
+    keras.utils.set_random_seed(result.seed)
+    scope = {"keras": keras, "kerasreg": kerasreg, "model": build()}
+    fit = {**dict(zip("xy", train)), "validation_data": val, "callbacks": [stop], **FIT}
+    code = result.call if "fit" in result.call else f"model = {result.call}\nmodel.fit(...)"
+    exec(code.replace("...", "**fit, epochs=3, verbose=0"), scope := {**scope, "fit": fit})
+    assert stop.best == pytest.approx(result.score, rel=1e-4)
+    for ours, theirs in zip(scope["model"].weights, result.model.weights, strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-4)
+
+
+def test_the_best_trials_are_kept_averaged_and_reproduced(capsys, tmp_path):
+    trained = []
+    watch = keras.callbacks.LambdaCallback()
+    watch.set_model = lambda model: trained.append(weakref.ref(model))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = tune(lambda: classifier(metrics=["acc"]), trials=3, keep=2, callbacks=[watch])
+    assert not [w for w in caught if "Experimental" in w.category.__name__]
+    assert "Trial 3/3" in capsys.readouterr().out
     assert result.trials[0]["params"] == {}
-    assert result.params
-    assert result.score == min(trial["score"] for trial in result.trials)
-    assert "Trial 4/4" in capsys.readouterr().out
-    assert result.call in str(result)
+    assert result.params["ensemble"] > 1 and result.call in str(result)
+
+    # Whatever a trial's penalty, its score is the plain loss.
+    scores = sorted(trial["score"] for trial in result.trials)
+    assert result.score == scores[0]
+    assert list(map(log_loss, result.models)) == pytest.approx(scores[:2], rel=1e-4)
     gc.collect()
-    assert not any(reference() for reference in built)
+    assert {id(ref()) for ref in trained if ref()} == set(map(id, result.models))
 
-    plain = kerasreg.regularize(result.model, l2=0)
-    assert plain.evaluate(*VAL, verbose=0) == pytest.approx(result.score, rel=1e-4)
-    rebuilt = eval(result.call, {"kerasreg": kerasreg, "model": classifier()})
-    assert [type(a) for a in rebuilt.layers] == [type(b) for b in result.model.layers]
+    expected = np.mean([numpy(model(VAL[0])) for model in result.models], axis=0)
+    result.ensemble.save(tmp_path / "ensemble.keras")
+    loaded = keras.saving.load_model(tmp_path / "ensemble.keras")
+    stock = kerasreg.strip(loaded)
+    assert "kerasreg" not in stock.to_json()
+    for model in (result.ensemble, loaded, stock):
+        np.testing.assert_allclose(numpy(model(VAL[0])), expected, atol=1e-5)
+    accuracy = loaded.test_on_batch(*VAL, return_dict=True)["acc"]
+    assert accuracy == pytest.approx(np.mean(expected.argmax(axis=1) == VAL[1]))
+    assert_call_reproduces(result, classifier)
 
 
-def test_divergence_ctrl_c_and_resuming(tmp_path):
-    calls = []
-
+def test_a_metric_is_maximised_on_the_last_rows():
     def build():
-        calls.append(None)
-        if len(calls) == 4:
-            raise KeyboardInterrupt
-        return classifier(optimizer=keras.optimizers.SGD(float("inf") if len(calls) == 3 else 0.1))
+        stack = [layers.Dense(8, "relu"), layers.Dense(1, "sigmoid")]  # With no `Input`.
+        auc = keras.metrics.AUC(2000, name="auc")
+        return compiled(keras.Sequential(stack), "binary_crossentropy", metrics=[auc])
 
-    storage = f"sqlite:///{tmp_path}/study.db"
-    first = tune(build, trials=3, storage=storage)
-    assert [trial["state"] for trial in first.trials] == ["complete", "diverged"]
-    assert first.model.evaluate(*VAL, verbose=0) == pytest.approx(first.score, rel=1e-4)
-    # Nothing is left to try here, so the stored winner is trained again.
-    again = tune(build, trials=2, storage=storage)
-    np.testing.assert_array_equal(again.model.get_weights()[0], first.model.get_weights()[0])
-    assert len(tune(build, trials=3, storage=storage).trials) == 3
-
-
-def test_a_trial_left_by_a_killed_process_is_replaced():
-    import optuna
-
-    storage = optuna.storages.InMemoryStorage()
-    left = optuna.create_study(storage=storage, study_name="kerasreg").ask()
-    left.set_user_attr("unchanged", True)
-    left.report(1.0, 0)
-    result = tune(trials=2, storage=storage)
-    assert [trial["state"] for trial in result.trials] == ["complete", "complete"]
-    assert [trial["params"] for trial in result.trials].count({}) == 1
+    x, y = binary(TRAIN)
+    options = {"validation_data": None, "validation_split": 0.25, "monitor": "val_auc"}
+    result = tune(build, (x, y), trials=2, **options)
+    assert result.trials[1]["params"]["ensemble"] == 16
+    assert result.score == max(trial["score"] for trial in result.trials) == result.study.best_value
+    expected = metrics.roc_auc_score(y[90:], numpy(result.model(x[90:])))
+    assert result.score == pytest.approx(expected, abs=5e-3)
 
 
 @pytest.mark.slow
-def test_two_processes_share_a_study(tmp_path):
-    import optuna
+def test_each_fold_is_scored_by_a_model_that_did_not_see_it():
+    x = np.eye(12, dtype="float32")
+    y = np.repeat([0, 1, 2], 4)
 
+    def build():
+        head = layers.Dense(3, "softmax", use_bias=False, kernel_initializer="zeros")
+        return compiled(keras.Sequential([keras.Input((12,)), head]))
+
+    result = tune(build, (x, y), validation_data=None, folds=4, trials=1)
+    # Each example has a row of the kernel to itself, which moves only if it is trained on.
+    unseen = np.array([~model.get_weights()[0].any(axis=1) for model in result.models])
+    assert unseen.sum(axis=0).tolist() == [1] * 12
+    assert all(sorted(y[rows]) == [0, 1, 2] for rows in unseen)
+    assert result.score == pytest.approx(np.log(3))
+    assert (numpy(result.ensemble(x)).argmax(axis=1) == y).all()
+
+
+@pytest.mark.slow
+def test_a_subclassed_model_is_tuned_in_place():
+    def build():
+        return compiled(Subclassed(), optimizer=keras.optimizers.Adam(0.003))
+
+    result = tune(build, trials=4)
+    assert {trial["state"] for trial in result.trials} == {"complete"}
+    assert isinstance(result.model, Subclassed)
+    assert result.trials[3]["params"] == {
+        "dropout": 0.1,
+        "feature_penalty": 1e-3,
+        "learning_rate": 0.009,
+    }
+    assert "with kerasreg.recipe(model, " in result.call
+    assert_call_reproduces(result, build)
+    expected = np.mean([numpy(model(VAL[0])) for model in result.models], axis=0)
+    np.testing.assert_allclose(result.ensemble.predict_on_batch(VAL[0]), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_images_are_augmented_and_mixed():
+    def build():
+        stack = [
+            layers.Conv2D(4, 3, activation="relu"),
+            layers.Flatten(),
+            layers.Dense(3, "softmax"),
+        ]
+        return compiled(keras.Sequential([keras.Input((8, 8, 3)), *stack]))
+
+    class FailFirst(keras.callbacks.Callback):
+        """So that the second trial wins."""
+
+        def on_train_begin(self, logs=None):
+            if not hasattr(self, "has_run"):
+                self.model.set_weights([w * np.nan for w in self.model.get_weights()])
+            self.has_run = True
+
+    train, val = images(TRAIN), images(VAL)
+    result = tune(build, train, validation_data=val, trials=2, callbacks=[FailFirst()])
+    assert [trial["state"] for trial in result.trials] == ["diverged", "complete"]
+    assert "RandomFlip" in result.call and "mixup=0.4, cutmix=1.0" in result.call
+    assert len(kerasreg.regularize(build(), **result.params).layers) == 5
+    assert_call_reproduces(result, build, train, val)
+
+
+@pytest.mark.slow
+def test_proximal_keeps_its_penalty():
+    def build():
+        stack = [keras.Input((12,)), layers.Dense(3, "softmax", kernel_regularizer="l1")]
+        return compiled(keras.Sequential(stack), optimizer=kerasreg.optimizers.Proximal("adam"))
+
+    result = tune(build, trials=4, epochs=1)
+    assert [trial["state"] for trial in result.trials] == ["complete"] * 4
+
+
+@pytest.mark.slow
+def test_another_stopper_does_not_undo_the_scored_weights():
+    theirs = keras.callbacks.EarlyStopping(
+        "loss", mode="max", patience=9, restore_best_weights=True
+    )
+    result = tune(trials=1, callbacks=[theirs])
+    assert log_loss(result.model) == pytest.approx(result.score, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_stored_winner_is_trained_again(tmp_path):
     storage = f"sqlite:///{tmp_path}/study.db"
-    script = f"import test_tune; test_tune.tune(trials=12, storage={storage!r})"
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        outputs = list(pool.map(lambda _: python("-c", script, cwd=ROOT / "tests"), range(2)))
-    trials = optuna.load_study(study_name="kerasreg", storage=storage).trials
-    assert all("Trial" in output for output in outputs)
-    assert sum(output.count("Trial") for output in outputs) == len(trials) in (12, 13)
-    assert [bool(trial.user_attrs["params"]) for trial in trials[:3]] == [False, True, True]
+    first, again = (tune(trials=1, storage=storage, shuffle=True) for _ in range(2))
+    assert len(again.study.trials) == 1
+    assert_same_weights(again.model.get_weights(), first.model.get_weights())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "build",
+    [
+        SETUPS[name]
+        for name in (
+            *("validation_split", "string_and_numeric_inputs", "feature_space", "class_weights"),
+            *("several_inputs_and_outputs", "vae_without_call", "generators", "keras_hub_task"),
+        )
+    ],
+)
+def test_real_setups(build):
+    setup = build()
+    data = dict(zip(("x", "y", "sample_weight"), setup.train), validation_data=setup.val)
+    options = {**data, "callbacks": setup.callbacks, "monitor": setup.monitor, **setup.options}
+    result = kerasreg.tune(lambda: build().model, **options, trials=2, epochs=1)
+    assert [trial["state"] for trial in result.trials] == ["complete"] * 2
+    if build.__name__ == "vae_without_call":
+        with pytest.raises(ValueError, match="cannot be joined"):
+            result.ensemble  # noqa: B018
+        return
+    predictions = [keras.tree.flatten(m.predict(setup.val[0], verbose=0)) for m in result.models]
+    averaged = keras.tree.flatten(result.ensemble.predict(setup.val[0], verbose=0))
+    for actual, *parts in zip(averaged, *predictions):
+        np.testing.assert_allclose(actual, np.mean(parts, axis=0), atol=setup.noise)
 
 
 def test_mistakes_are_errors(monkeypatch):
-    with pytest.raises(ValueError, match="build_model"):
-        tune(classifier())
-    with pytest.raises(ValueError, match="compiled"):
-        tune(lambda: keras.Sequential([keras.Input((12,)), keras.layers.Dense(3)]))
+    model = classifier()
+    for options, message in [
+        ({"build": model}, "build_model"),
+        ({"build": lambda: model}, "a new model each time"),
+        ({"build": lambda: keras.Sequential([keras.Input((12,)), layers.Dense(3)])}, "compiled"),
+        ({"validation_data": None}, "none of them"),
+        ({"folds": 3}, "validation_data and folds"),
+        ({"validation_data": None, "folds": 1}, "`folds`"),
+        ({"validation_data": None, "validation_split": 1.0}, "`validation_split`"),
+        ({"monitor": "loss"}, "`monitor`"),
+        ({"keep": 0}, "`keep`"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            tune(**options)
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(ImportError, match="pip install optuna"):
         tune()

@@ -1,0 +1,161 @@
+"""What `tune` tries on a model: a few fixed openings, and then draws.
+
+A parameter that every trial has, the unchanged model's included, is one that Optuna's sampler can
+weigh together with the others.
+"""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from kerasreg._core.anatomy import walk
+from kerasreg.layers.member_dense import MemberDense
+from kerasreg.optimizers import Proximal
+from kerasreg.surgery.regularize import regularize
+from kerasreg.techniques.catalogue import TECHNIQUES
+from kerasreg.techniques.dropconnect import DropConnect
+from kerasreg.techniques.edits import CannotCopy
+from kerasreg.techniques.feature_penalty import FeaturePenalty
+from kerasreg.techniques.learning_rate import constant_rate
+from kerasreg.techniques.penalty import Penalty
+from kerasreg.techniques.profile import Profile
+from kerasreg.techniques.target import NothingToRegularize
+from kerasreg.tuning.plan import AUGMENTATIONS, ONLY_IN_A_COPY
+
+_NOTHING = {
+    **{name: value for technique in TECHNIQUES for name, value in technique.unused.items()},
+    **{"ensemble": 1, "augmentation": "none", "mixing": "none"},
+}
+_MIXINGS = {"none": {}, "mixup": {"mixup": 0.4}, "mixup or cutmix": {"mixup": 0.4, "cutmix": 1.0}}
+_SLOWEST, _FASTEST = 0.3, 20.0
+
+# In an opening, "pace" is a multiple of the model's own learning rate.
+_FOR_ENSEMBLES: tuple[dict[str, Any], ...] = (
+    {"ensemble": 16, "dropout": 0.1, "feature_penalty": 1e-3, "pace": 3},
+    {"ensemble": 16, "pace": 10},
+    {"ensemble": 8, "dropout": 0.2, "feature_penalty": 1e-2, "pace": 3},
+    {"ensemble": 16, "dropout": 0.1, "feature_penalty": 3e-3, "pace": 10},
+    {"ensemble": 8, "feature_penalty": 1e-3, "normalization": "batch", "pace": 5},
+    {"ensemble": 16, "feature_penalty": 2e-4, "pace": 5, "decays": True, "weight_decay": 0.1},
+    {"ensemble": 8, "dropout": 0.4, "feature_penalty": 3e-3, "pace": 5},
+    {"ensemble": 8, "feature_penalty": 3e-2, "pace": 5},
+    {"ensemble": 8, "dropout": 0.1, "feature_penalty": 3e-4, "normalization": "layer", "pace": 5},
+)
+_FOR_IMAGES: tuple[dict[str, Any], ...] = (
+    {"augmentation": "shift and flip", "mixing": "mixup or cutmix"},
+    {"augmentation": "shift", "dropout": 0.2},
+    {"augmentation": "flip", "mixing": "mixup"},
+    {"augmentation": "shift and flip", "dropout": 0.2, "pace": 3},
+)
+_FOR_ANY_MODEL: tuple[dict[str, Any], ...] = (
+    {"dropout": 0.3},
+    {"penalty": "l2", "l2": 1e-2},
+    {"dropout": 0.1, "feature_penalty": 1e-3, "pace": 3},
+    {"dropconnect": 0.3, "dropconnect_inference": "mean"},
+    {"penalty": "l1", "l1": 1e-3},
+    {"dropout": 0.5, "normalization": "batch", "penalty": "l2", "l2": 1e-3},
+    {"dropout": 0.2, "decays": True, "weight_decay": 1.0},
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Proposals:
+    profile: Profile
+    learning_rate: float | None
+    can_copy: bool
+    has_members: bool
+    has_columns: bool
+    needs_l1: bool
+
+    @classmethod
+    def of(cls, model: keras.Model, profile: Profile) -> "Proposals":
+        """Asks `regularize` itself what has a place in the model."""
+        if type(model).call is keras.Model.call:
+            # With only a `train_step`, it has no pass to put noise in.
+            profile = dataclasses.replace(profile, has_hidden_layer=False)
+        ensemble = None if profile.image_channels else _copy(model, ensemble=2)
+        parts = walk(ensemble) if ensemble else []
+        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        return cls(
+            profile,
+            constant_rate(model),
+            can_copy=bool(ensemble or _copy(model, normalization="layer")),
+            has_members=any(isinstance(part, MemberDense) and part.shared for part in parts),
+            has_columns=not profile.image_channels and _has_columns(model),
+            needs_l1=isinstance(optimizer, Proximal),
+        )
+
+    def openings(self) -> list[dict[str, Any]]:
+        """Values to enqueue. The first stands for the unchanged model."""
+        if self.has_members:
+            moves = [*_FOR_ENSEMBLES, _FOR_ANY_MODEL[0]]
+        else:
+            moves = [*(_FOR_IMAGES if self.profile.image_channels else ()), *_FOR_ANY_MODEL]
+        unchanged = {
+            "dropout": min(round(self.profile.dropout, 1), 0.7),
+            "dropconnect": min(round(self.profile.dropconnect, 1), 0.5),
+        }
+        openings = [{**_NOTHING, **unchanged, **move} for move in ({}, *moves)]
+        for opening in openings:
+            pace = opening.pop("pace", 1)
+            if self.learning_rate:
+                opening["learning_rate"] = pace * self.learning_rate
+        return openings
+
+    def draw(self, trial: Any) -> dict[str, Any]:
+        """One mix. Values are rounded, so that the printed call is the one that ran."""
+        params: dict[str, Any] = {}
+        if self.has_members and (size := trial.suggest_categorical("ensemble", [1, 8, 16])) > 1:
+            params["ensemble"] = size
+        if self.profile.image_channels:
+            params |= self._draw_for_images(trial)
+        # An ensemble has less need of these two, and they would slow it down.
+        skipped: set[type] = {Penalty, DropConnect} if "ensemble" in params else set()
+        skipped |= set() if self.has_columns else {FeaturePenalty}
+        for technique in TECHNIQUES:
+            if technique not in skipped:
+                params |= technique.suggest(trial, self.profile)
+        if self.learning_rate:
+            low, high = _SLOWEST * self.learning_rate, _FASTEST * self.learning_rate
+            rate = trial.suggest_float("learning_rate", low, high, log=True)
+            params |= {} if rate == self.learning_rate else {"learning_rate": rate}
+        return {
+            name: float(f"{value:.2g}") if isinstance(value, float) else value
+            for name, value in params.items()
+            if self._matters(name, value, params)
+        }
+
+    def _draw_for_images(self, trial: Any) -> dict[str, Any]:
+        params: dict[str, Any] = {}
+        if not self.profile.augments:
+            choice = trial.suggest_categorical("augmentation", ["none", *AUGMENTATIONS])
+            params |= {} if choice == "none" else {"augmentation": choice}
+        return params | _MIXINGS[trial.suggest_categorical("mixing", list(_MIXINGS))]
+
+    def _matters(self, name: str, value: Any, params: dict[str, Any]) -> bool:
+        if name in ONLY_IN_A_COPY and not self.can_copy:
+            return False
+        if name == "l2" and self.needs_l1:
+            # Alone it would replace the penalty that `Proximal` acts on.
+            return "l1" in params
+        if name == "dropconnect_inference":
+            return bool(value != "mean")
+        # A rate of zero is worth stating only where it removes something.
+        return bool(value or getattr(self.profile, name, None))
+
+
+def _copy(model: keras.Model, **arguments: Any) -> keras.Model | None:
+    try:
+        return regularize(model, **arguments)
+    except NothingToRegularize:
+        return None
+
+
+def _has_columns(model: keras.Model) -> bool:
+    try:
+        regularize(model, feature_penalty=1.0)
+    except NothingToRegularize as error:
+        # `recipe` can do what a copy cannot.
+        return isinstance(error, CannotCopy)
+    return True

@@ -1,0 +1,104 @@
+"""Makes the epochs of small arrays several times faster on TensorFlow.
+
+There, `fit` builds a new iterator for each epoch and returns to Python after each batch, which on
+a small table takes far longer than the arithmetic.
+"""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasreg._core.anatomy import is_stock
+from kerasreg._core.replicas import replica_count
+
+# Beyond this there is little to gain, and Ctrl-C would wait for a long epoch to end.
+_MOST_BYTES = 2**25
+_KERAS_BATCH_SIZE = 32
+_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+
+
+@contextlib.contextmanager
+def streamed(model: keras.Model, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields arguments for `fit` that give the same batches, each epoch in one call."""
+    parts = tuple(arguments[name] for name in ("x", "y", "sample_weight"))
+    if not (_suits(model, arguments) and _are_small_arrays(parts)):
+        yield arguments
+        return
+    import tensorflow as tf
+
+    data = _for_tensorflow(keras.utils.pack_x_y_sample_weight(*parts))
+    count = len(keras.tree.flatten(data)[0])
+    batch_size = arguments.get("batch_size") or _KERAS_BATCH_SIZE
+    dataset = tf.data.Dataset.from_tensor_slices(data)
+    if arguments.get("shuffle", True):
+        dataset = dataset.shuffle(count)
+    steps = math.ceil(count / batch_size)
+    whole_epochs = _WholeEpochs(model.steps_per_execution, steps)
+    model.steps_per_execution = steps
+    if not model.optimizer.built:
+        # TensorFlow traces a function twice if it creates variables.
+        model.optimizer.build(model.trainable_variables)
+    tf.get_logger().addFilter(_is_no_false_alarm)
+    try:
+        yield {
+            **arguments,
+            **dict.fromkeys(("y", "sample_weight", "batch_size")),
+            "x": dataset.batch(batch_size).repeat(),
+            "steps_per_epoch": steps,
+            "validation_batch_size": arguments.get("validation_batch_size") or batch_size,
+            "shuffle": False,
+            "callbacks": [whole_epochs, *arguments["callbacks"]],
+        }
+    finally:
+        tf.get_logger().removeFilter(_is_no_false_alarm)
+        model.steps_per_execution = whole_epochs.own
+        model.train_function = None
+
+
+class _WholeEpochs(keras.callbacks.Callback):
+    """Raises `steps_per_execution` only for training: it makes `evaluate` slow to trace."""
+
+    def __init__(self, own: int, steps: int) -> None:
+        super().__init__()
+        self.own, self._steps = own, steps
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.model.steps_per_execution = self._steps
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.model.steps_per_execution = self.own
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.model.steps_per_execution = self.own
+
+
+def _is_no_false_alarm(record: logging.LogRecord) -> bool:
+    """TensorFlow takes each new model's first trace for a retrace of the last model's function."""
+    return "triggered tf.function retracing" not in record.getMessage()
+
+
+def _suits(model: keras.Model, arguments: dict[str, Any]) -> bool:
+    if keras.backend.backend() != "tensorflow" or model.run_eagerly or replica_count() > 1:
+        return False
+    hooks = (getattr(type(c), name) for c in arguments["callbacks"] for name in _BATCH_HOOKS)
+    is_plain_fit = is_stock(type(model).fit) and not arguments.get("steps_per_epoch")
+    return is_plain_fit and model.built and all(map(is_stock, hooks))
+
+
+def _are_small_arrays(parts: tuple[Any, ...]) -> bool:
+    arrays = keras.tree.flatten([part for part in parts if part is not None])
+    if not all(isinstance(part, np.ndarray) and part.dtype.kind in "biuf" for part in arrays):
+        return False
+    return sum(part.nbytes for part in arrays) <= _MOST_BYTES
+
+
+def _for_tensorflow(data: Any) -> Any:
+    def cast(part: np.ndarray) -> np.ndarray:
+        return part.astype(keras.config.floatx(), copy=False) if part.dtype.kind == "f" else part
+
+    return keras.tree.lists_to_tuples(keras.tree.map_structure(cast, data))

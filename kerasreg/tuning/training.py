@@ -1,0 +1,80 @@
+"""Trains one trial: a model for each split of the data, all scored in the same way."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasreg.callbacks import EarlyStopping
+from kerasreg.tuning.plan import Plan
+from kerasreg.tuning.pruning import Pruning
+from kerasreg.tuning.splits import Split, Splits
+from kerasreg.tuning.streaming import streamed
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """Only a complete trial has a score and models. `plan` is the one that was followed."""
+
+    plan: Plan
+    state: str
+    epochs: int = 0
+    score: float | None = None
+    models: Sequence[keras.Model] = ()
+    reason: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """`stopping` holds the arguments of `EarlyStopping`. `input_shape` builds a bare Sequential."""
+
+    build_model: Callable[[], keras.Model]
+    input_shape: tuple[int | None, ...] | None
+    splits: Splits
+    stopping: dict[str, Any]
+    sign: int
+    fit_arguments: dict[str, Any]
+
+    def train(self, plan: Plan, **pruning_arguments: Any) -> Trained:
+        """Only the first split is pruned, because the rivals' curves are from that one."""
+        models, scores, epochs = [], [], 0
+        for index, split in enumerate(self.splits):
+            keras.utils.set_random_seed(plan.seed + index)
+            model = self.build_model()
+            if self.input_shape:
+                model.build(self.input_shape)
+            followed, model = dataclasses.replace(plan, seed=plan.seed + index).prepare(model)
+            plan = dataclasses.replace(followed, seed=plan.seed)
+            # It validates in `fit`'s place, which saves a pass over the data.
+            stopper = EarlyStopping(**self.stopping, validation_data=split.validation, report=False)
+            pruning = Pruning(stopper, self.sign, **({} if index else pruning_arguments))
+            with followed.training(model):
+                epochs += self._fit(model, split, [stopper, pruning])
+            if pruning.is_pruned or stopper.best is None:
+                return Trained(plan, "pruned" if pruning.is_pruned else "diverged", epochs)
+            models.append(model)
+            scores.append(stopper.best)
+        return Trained(plan, "complete", epochs, float(np.mean(scores)), models)
+
+    def _fit(self, model: keras.Model, split: Split, ours: list[Any]) -> int:
+        arguments = {
+            **self.fit_arguments,
+            **{"x": split.x, "y": split.y, "sample_weight": split.sample_weight, "verbose": 0},
+            "callbacks": [*ours, *_for_one_trial(self.fit_arguments.get("callbacks") or [])],
+        }
+        with streamed(model, arguments) as fast:
+            return len(model.fit(**fast).epoch)
+
+
+def _for_one_trial(callbacks: Sequence[Any]) -> list[Any]:
+    """Another stopper would restore other weights than those that were scored."""
+    stoppers = (keras.callbacks.EarlyStopping, EarlyStopping)
+    return [
+        # It would hold this trial to the last one's best score.
+        copy.copy(callback) if isinstance(callback, keras.callbacks.ReduceLROnPlateau) else callback
+        for callback in callbacks
+        if not isinstance(callback, stoppers)
+    ]

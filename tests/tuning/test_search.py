@@ -1,0 +1,157 @@
+"""The search's bookkeeping, with training replaced by a formula."""
+
+import concurrent.futures
+import math
+
+import optuna
+import pytest
+from support import ROOT, classifier, noisy_classes, python
+
+import kerasreg
+from kerasreg.techniques.target import no_place
+from kerasreg.tuning.pruning import is_hopeless
+from kerasreg.tuning.training import Trained, Trainer
+
+TRAIN, VAL = noisy_classes()
+
+
+def loss_of(params):
+    return (
+        1 + (params.get("dropout", 0) - 0.3) ** 2 + math.log(params.get("learning_rate", 0.03)) ** 2
+    )
+
+
+def by_formula(trainer, plan, **_):
+    return Trained(plan, "complete", 1, loss_of(plan.params), [classifier()])
+
+
+def tune(train=by_formula, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "train", train)
+        return kerasreg.tune(classifier, *TRAIN, validation_data=VAL, **options)
+
+
+def stored_study(**options):
+    storage = optuna.storages.InMemoryStorage()
+    return storage, optuna.create_study(storage=storage, study_name="kerasreg", **options)
+
+
+def states(result):
+    return [trial["state"] for trial in result.trials]
+
+
+def test_the_sampler_weighs_the_parameters_together():
+    result = tune(trials=14)
+    sampler, study = result.study.sampler, result.study
+    study.ask()
+    joint = sampler.infer_relative_search_space(study, study.trials[-1])
+    assert {"ensemble", "dropout", "feature_penalty", "learning_rate"} <= set(joint)
+    assert sampler.sample_relative(study, study.trials[-1], joint)
+    assert result.score == min(loss_of(trial["params"]) for trial in result.trials)
+
+
+def test_a_study_that_maximises_still_gives_the_lowest_loss():
+    storage, study = stored_study(direction="maximize")
+    result = tune(trials=4, storage=storage)
+    losses = [loss_of(trial["params"]) for trial in result.trials]
+    assert [trial["score"] for trial in result.trials] == losses
+    assert result.score == min(losses) < max(losses)
+    assert study.best_trial.user_attrs["params"] == result.params
+
+
+def test_enqueued_trials_are_run():
+    storage, study = stored_study()
+    study.enqueue_trial({"dropout": 0.6})
+    study.enqueue_trial({"dropout": 0.7})
+    result = tune(trials=3, storage=storage)
+    assert [trial["params"].get("dropout") for trial in result.trials] == [0.6, 0.7, None]
+    assert result.trials[2]["params"] == {}
+
+
+def test_a_failing_trial_is_skipped_unless_it_is_the_unchanged_model(capsys):
+    errors = [None, no_place("dropout", "a test says so."), MemoryError("too large"), None]
+
+    def train(*args, **kwargs):
+        error = errors.pop(0)
+        if error:
+            raise error
+        return by_formula(*args, **kwargs)
+
+    assert states(tune(train, trials=4)) == ["complete", "unsuitable", "failed", "complete"]
+    assert "MemoryError: too large" in capsys.readouterr().out
+    errors.append(TypeError("the user's own"))
+    with pytest.raises(TypeError, match="the user's own"):
+        tune(train, trials=4)
+
+
+def test_ctrl_c_returns_the_best_so_far_and_the_study_resumes():
+    storage, _ = stored_study()
+
+    def train(trainer, plan, **_):
+        if plan.params:
+            raise KeyboardInterrupt
+        return by_formula(trainer, plan)
+
+    assert states(tune(train, trials=3, storage=storage)) == ["complete"]
+    resumed, at_once = tune(trials=3, storage=storage), tune(trials=3)
+    assert [t["params"] for t in resumed.trials] == [t["params"] for t in at_once.trials]
+
+
+def test_a_trial_left_by_a_killed_process_is_replaced():
+    storage, study = stored_study()
+    study.enqueue_trial({}, {"opening": 0})
+    study.ask()
+    result = tune(trials=2, storage=storage)
+    assert states(result) == ["complete"] * 2
+    assert result.trials[0]["params"] == {}
+
+
+def test_a_study_of_something_else_is_refused():
+    storage, study = stored_study()
+    tune(trials=1, storage=storage)
+    with pytest.raises(ValueError, match="by 'val_loss', not 'val_accuracy'"):
+        tune(storage=storage, monitor="val_accuracy")
+    study.tell(study.ask(), 0.0)
+    with pytest.raises(ValueError, match="something other than `tune`"):
+        tune(storage=storage)
+
+
+def test_only_a_trial_without_prospects_is_hopeless():
+    leader, short = [1 - 0.05 * epoch for epoch in range(12)], [0.9, 0.7]
+    stuck, catching_up = [0.8] * 8, [2.0 - 0.15 * epoch for epoch in range(8)]
+    assert is_hopeless(stuck, [leader, short])
+    assert not is_hopeless(stuck, [leader, [0.85]])
+    assert not is_hopeless(stuck[:7], [leader])
+    assert not is_hopeless(catching_up, [leader, short])
+
+
+@pytest.mark.slow
+def test_a_hopeless_trial_is_pruned():
+    storage, study = stored_study()
+    options = {"validation_data": VAL, "storage": storage, "keep": 1, "epochs": 12}
+    kerasreg.tune(classifier, *TRAIN, trials=1, **options)
+    too_strong = {"penalty": "l2", "l2": 0.3, "decays": True, "weight_decay": 10.0, "dropout": 0.7}
+    study.enqueue_trial({**study.trials[0].params, **too_strong})
+    result = kerasreg.tune(classifier, *TRAIN, trials=2, **options)
+    assert states(result) == ["complete", "pruned"]
+    assert 8 <= result.trials[1]["epochs"] < 12
+
+
+@pytest.mark.slow
+def test_two_processes_share_a_study(tmp_path):
+    storage = f"sqlite:///{tmp_path}/study.db"
+    script = f"""
+import time, test_search
+def train(*args, **kwargs):
+    time.sleep(0.4)
+    return test_search.by_formula(*args, **kwargs)
+test_search.tune(train, trials=16, storage={storage!r})
+"""
+    script = f"import sys; sys.path.append('tuning')\n{script}"
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        outputs = list(pool.map(lambda _: python("-c", script, cwd=ROOT / "tests"), range(2)))
+    study = optuna.load_study(study_name="kerasreg", storage=storage)
+    trials = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
+    assert all("Trial" in output for output in outputs)
+    assert sum(output.count("Trial") for output in outputs) == len(trials) in (16, 17)
+    assert [trial.user_attrs["params"] for trial in trials].count({}) == 1
