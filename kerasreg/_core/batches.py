@@ -45,7 +45,7 @@ def as_batch(name: str, data: tuple[Any, ...] | list[Any]) -> Batch:
     lengths = [array.shape[0] if len(array.shape) else None for array in arrays_in(batch)]
     if len(set(lengths)) > 1 or None in lengths:
         raise ValueError(f"The arrays in `{name}` must have one length. Received: {lengths}")
-    if keras.tree.is_nested(batch.y) and hasattr(batch.sample_weight, "shape"):
+    if hasattr(batch.sample_weight, "shape") and keras.tree.is_nested(batch.y):
         # As in Keras, one array of weights serves every output.
         return batch._replace(sample_weight=map_arrays(lambda _: batch.sample_weight, batch.y))
     return batch
@@ -56,7 +56,7 @@ def to_numpy(value: Any) -> Any:
 
 
 def _as_arrays(value: Any) -> Any:
-    if value is None or hasattr(value, "ragged_rank"):
+    if value is None or type(value) is np.ndarray or hasattr(value, "ragged_rank"):
         return value
     if isinstance(value, dict):
         return {key: _as_arrays(item) for key, item in value.items()}
@@ -84,12 +84,17 @@ def _for_keras(array: Any) -> Any:
 
 
 def map_arrays(function: Callable[[Any], Any], structure: Any) -> Any:
-    if isinstance(structure, np.ndarray):  # The usual case, and `keras.tree` is slow.
-        return function(structure)
+    # The usual cases first, because `keras.tree` is slow.
+    if structure is None or isinstance(structure, np.ndarray):
+        return structure if structure is None else function(structure)
     return keras.tree.map_structure(lambda a: None if a is None else function(a), structure)
 
 
 def arrays_in(structure: Any) -> list[Any]:
+    if structure is None or isinstance(structure, np.ndarray):
+        return [] if structure is None else [structure]
+    if isinstance(structure, tuple):
+        return [array for part in structure for array in arrays_in(part)]
     return [array for array in keras.tree.flatten(structure) if array is not None]
 
 

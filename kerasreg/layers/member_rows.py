@@ -91,7 +91,7 @@ class MemberMean(keras.Layer):
 
     def _remember(self, output: Tensor, rows: Tensor) -> None:
         # Straight into `vars`, and in an object that Keras neither tracks nor saves.
-        vars(self)["_latest"] = types.SimpleNamespace(output=output, rows=rows)
+        self.__dict__["_latest"] = types.SimpleNamespace(output=output, rows=rows)
 
     def call(self, inputs: Tensor) -> Tensor:
         grouped = by_member(ops.cast(inputs, self.variable_dtype), self.members)

@@ -106,7 +106,8 @@ def _ensemble(arguments: dict[str, Any], members: int, seed: int) -> keras.Model
             "it needs a built Sequential or Functional model that has no training code of its own "
             "and is not an ensemble already.",
         )
-    return share_kernels(regularize(**{**arguments, "ensemble": None, "seed": seed}), members, seed)
+    others: dict[str, Any] = {**arguments, "ensemble": None, "seed": seed}
+    return share_kernels(regularize(**others), members, seed)
 
 
 def _is_only_a_graph(model: keras.Model) -> bool:
