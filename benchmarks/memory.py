@@ -33,7 +33,7 @@ def search():
         peaks.append(peak())
         return network(keras.layers.Dense(2048, "relu"), 512)
     kerasreg.tune(build, x, x[:, 0], validation_data=(x, x[:, 0]), epochs=2, trials=41, verbose=0)
-    return ", ".join(f"{megabytes} MB" for megabytes in peaks[11::10])
+    return ", ".join(f"{megabytes} MB" for megabytes in peaks[12::10])
 """
 CASES = {
     "`import kerasreg` after Keras": "f'{imported:.3f} s'",
