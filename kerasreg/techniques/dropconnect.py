@@ -149,6 +149,11 @@ class DropConnect(Technique):
         return params
 
     @staticmethod
+    def advise(profile: Profile) -> list[str]:
+        is_suited = profile.recurrent and profile.has_hidden_layer and not profile.image_channels
+        return ["dropconnect=0.3"] if is_suited and not profile.dropconnect else []
+
+    @staticmethod
     def relax(profile: Profile) -> list[str]:
         return ["dropconnect=0"] if profile.dropconnect else []
 

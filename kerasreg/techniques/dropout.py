@@ -140,6 +140,8 @@ class Dropout(Technique):
         is_used_up = profile.dropout >= _HIGHEST_RATE
         if not profile.has_hidden_layer or profile.image_channels == 3 or is_used_up:
             return []
+        if profile.recurrent and not (profile.dropconnect or profile.image_channels):
+            return []  # DropConnect comes first there.
         first = 0.2 if profile.image_channels else 0.3
         return [f"dropout={min(max(first, profile.dropout + 0.2), _HIGHEST_RATE):.2g}"]
 

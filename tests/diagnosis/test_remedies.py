@@ -35,7 +35,7 @@ def pooled(*convolution):
         ((4,), lambda: [kl.Dense(4)], "dropout=0.3", "augmentation"),
         ((4,), lambda: [kl.Dense(4), kl.Dropout(0.2)], "dropout=0.4", "l2"),
         ((4,), lambda: [], "l2=", "dropout"),
-        ((4, 2), lambda: [kl.LSTM(4)], "drop", "augmentation"),
+        ((4, 2), lambda: [kl.LSTM(4)], "dropconnect=0.3", "dropout"),
         ((4, 4, 1), lambda: pooled(kl.Conv2D(2, 2)), "RandomTranslation", "Flip"),
         ((4, 4, 3), lambda: pooled(kl.Conv2D(2, 2)), "RandomFlip", "l2"),
         ((4, 4, 3), lambda: pooled(kl.RandomFlip(), kl.Conv2D(2, 2)), "mixup", "augmentation"),
