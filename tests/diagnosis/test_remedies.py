@@ -1,5 +1,6 @@
 """The first line of advice against overfitting is a call that runs on that very model."""
 
+import contextlib
 import re
 
 import keras
@@ -15,9 +16,11 @@ from kerasreg.diagnosis.remedies import regularise, relax
 
 
 def advised(model):
-    """The call as text, and the block that it makes."""
-    call = re.search(r"`with (.*):`", regularise(describe(model))[0])[1]
-    return call, eval(call, {"kerasreg": kerasreg, "keras": keras, "model": model})
+    """The call as text, and a block that gives the model to train."""
+    call = re.search(r"`(?:with )?(kerasreg.*\)):?`", regularise(describe(model))[0])[1]
+    names = {"kerasreg": kerasreg, "keras": keras, "model": model, "build_model": lambda: model}
+    result = eval(call, names)
+    return call, contextlib.nullcontext(result) if isinstance(result, keras.Model) else result
 
 
 def frozen(layer):
@@ -32,8 +35,8 @@ def pooled(*convolution):
 @pytest.mark.parametrize(
     ("shape", "hidden", "present", "absent"),
     [
-        ((4,), lambda: [kl.Dense(4)], "dropout=0.3", "augmentation"),
-        ((4,), lambda: [kl.Dense(4), kl.Dropout(0.2)], "dropout=0.4", "l2"),
+        ((4,), lambda: [kl.Dense(4)], "ensemble=", "augmentation"),
+        ((4, 2), lambda: [kl.Conv1D(2, 2), kl.Dropout(0.2)], "dropout=0.4", "l2"),
         ((4,), lambda: [], "l2=", "dropout"),
         ((4, 2), lambda: [kl.LSTM(4)], "dropconnect=0.3", "dropout"),
         ((4, 4, 1), lambda: pooled(kl.Conv2D(2, 2)), "RandomTranslation", "Flip"),
@@ -56,7 +59,7 @@ def test_the_advice_fits_the_model(shape, hidden, present, absent):
 @pytest.mark.parametrize("build", SETUPS.values())
 def test_the_advice_trains_each_real_set_up(build):
     setup = build()
-    with advised(setup.model)[1]:
+    with advised(setup.model)[1] as setup.model:
         assert np.isfinite(setup.fit(epochs=1).history["loss"]).all()
 
 
