@@ -14,7 +14,7 @@ EVERY_KNOT = len(KNOTS)
 
 def calibrated(logits, labels, weights, may_sharpen=True, at_a_time=EVERY_KNOT):
     loss = CompiledLoss("sparse" if labels.ndim == 1 else "categorical", from_logits=True)
-    summer = LogitSums(loss, one_at_a_time=at_a_time < len(KNOTS))
+    summer = LogitSums(loss, one_at_a_time=False)
     logits, labels, weights = (
         ops.convert_to_tensor(a.astype("float32")) for a in (logits, labels, weights)
     )
