@@ -27,6 +27,9 @@ def test_snippets_run(page, tmp_path, monkeypatch, request):
     for code in [snippets(ROOT / "docs/guide.md")[0], *snippets(page)]:
         if not code.startswith("# train.py"):
             exec(code, namespace)
+        if page.stem == "api":
+            # Each docstring's example stands alone.
+            namespace["model"] = namespace["build_model"]()
     assert namespace["model"].predict(namespace["x_val"], verbose=0).shape[1] == 10
 
 

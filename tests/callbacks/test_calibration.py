@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 from keras import ops
@@ -6,6 +7,7 @@ from sklearn.metrics import log_loss
 from support import numpy
 
 from kerasreg._core.compiled_loss import CompiledLoss
+from kerasreg.callbacks import EarlyStopping
 from kerasreg.callbacks.scoring.logit_sums import LogitSums
 from kerasreg.callbacks.scoring.temperature import KNOTS, calibrate, knots_around
 
@@ -51,3 +53,15 @@ def test_without_leave_to_sharpen_the_temperature_is_at_least_one():
 
 def test_nan_logits_score_nan():
     assert np.isnan(calibrated(np.full((2, 2), np.nan), np.arange(2), np.ones(2))[1])
+
+
+def test_a_large_vocabulary_is_calibrated_one_example_at_a_time():
+    tokens = np.random.default_rng(0).integers(0, 3, (24, 2))
+    head = keras.layers.Dense(5000, "softmax")
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Embedding(3, 4), head])
+    model.compile(keras.optimizers.Adam(0.3), "sparse_categorical_crossentropy")
+    stop, val = EarlyStopping(calibrate=True), (tokens, np.where(tokens[::-1] > 0, tokens, 9))
+    history = model.fit(tokens, tokens, validation_data=val, epochs=6, verbose=0, callbacks=[stop])
+    assert stop.best == pytest.approx(min(history.history["val_calibrated_loss"]), rel=1e-3)
+    assert model.evaluate(*val, verbose=0) == pytest.approx(stop.best, rel=1e-5)
+    assert stop.best < min(history.history["val_loss"])
