@@ -31,6 +31,14 @@ def leaf_optimizers(optimizer: Any, variables: Sequence[keras.Variable]) -> list
     return list({id(part): part for part in (*optimizer.optimizers, *parts)}.values())
 
 
+def updated_by(part: Any, optimizer: Any, variables: Sequence[keras.Variable]) -> list[Any]:
+    """Those of the variables that `part`, one of the `leaf_optimizers`, updates."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if not is_multi(optimizer):
+        return list(variables)
+    return [variable for variable in variables if optimizer_map(optimizer)(variable) is part]
+
+
 def rerouted(optimizer: Any, replace: Callable[[Any], Any]) -> Any:
     """A `MultiOptimizer` like this one, with each optimizer in its `OptimizerMap` replaced."""
     routes = optimizer_map(optimizer)

@@ -1,6 +1,7 @@
 """The optimizer's decoupled weight decay, on kernels only."""
 
 import dataclasses
+from collections.abc import Sized
 from typing import Any, ClassVar
 
 from kerasreg._core import checks
@@ -11,6 +12,7 @@ from kerasreg._core.optimizer_parts import (
     is_spared_decay,
     leaf_optimizers,
     spare_decay,
+    updated_by,
 )
 from kerasreg.techniques.edits import Edits
 from kerasreg.techniques.hooks import Hooks, routed
@@ -38,7 +40,9 @@ class WeightDecay(Technique):
         self._check(target)
         weights = [kernel for kernel in kernels(target.model) if kernel.trainable]
         for optimizer in leaf_optimizers(target.model.optimizer, target.model.trainable_variables):
-            self._decay_with(optimizer, weights, hooks)
+            self._decay_with(
+                optimizer, updated_by(optimizer, target.model.optimizer, weights), hooks
+            )
         return [(f"weight decay {self.weight_decay:g} on", [f"{len(weights)} kernels"])]
 
     def _decay_with(self, optimizer: Any, weights: list[Any], hooks: Hooks) -> None:
@@ -46,7 +50,7 @@ class WeightDecay(Technique):
         own = decay_settings(optimizer)
         hooks.shadow(
             optimizer,
-            **dict.fromkeys(own, self.weight_decay),
+            **dict.fromkeys(own, self._rate(decayed)),
             **{DECAY_TEST: lambda variable: variable_key(optimizer, variable) in decayed},
             # A file that is saved meanwhile gets the optimizer's own settings.
             get_config=routed(optimizer.get_config, lambda get: _with_settings(get(), own)),
@@ -55,10 +59,16 @@ class WeightDecay(Technique):
     def edit(self, target: Target, edits: Edits) -> None:
         self._check(target)
         model = target.model
+        weights = [kernel for kernel in kernels(model) if kernel.trainable]
         others = [weight for weight in model.weights if not is_kernel(weight)]
         for optimizer in leaf_optimizers(model.optimizer, model.trainable_variables):
-            vars(optimizer).update(dict.fromkeys(decay_settings(optimizer), self.weight_decay))
+            rate = self._rate(updated_by(optimizer, model.optimizer, weights))
+            vars(optimizer).update(dict.fromkeys(decay_settings(optimizer), rate))
             spare_decay(optimizer, others)
+
+    def _rate(self, decayed: Sized) -> float | None:
+        """On PyTorch, an optimizer fails if it has a rate and nothing to decay."""
+        return self.weight_decay if len(decayed) else None
 
     @staticmethod
     def suggest(trial: Any, profile: Profile) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from support import numpy
 from kerasreg._core.compiled_loss import CompiledLoss
 from kerasreg.callbacks import EarlyStopping
 from kerasreg.callbacks.scoring.logit_sums import LogitSums
-from kerasreg.callbacks.scoring.temperature import KNOTS, calibrate, knots_around
+from kerasreg.callbacks.scoring.temperature import KNOTS, STEP, calibrate, knots_around
 
 EVERY_KNOT = len(KNOTS)
 
@@ -23,7 +23,7 @@ def calibrated(logits, labels, weights, may_sharpen=True, at_a_time=EVERY_KNOT):
 
     def measure(knot):
         knots = knots_around(knot, at_a_time)
-        inverses = ops.convert_to_tensor(2 ** np.array(knots, "float32"))
+        inverses = ops.convert_to_tensor(np.float32(STEP ** np.array(knots)))
         return dict(zip(knots, numpy(summer(logits, logits, labels, weights, inverses)["sums"])))
 
     found = calibrate(measure(0), measure, may_sharpen)
@@ -57,10 +57,14 @@ def test_nan_logits_score_nan():
 
 def test_a_large_vocabulary_is_calibrated_one_example_at_a_time():
     tokens = np.random.default_rng(0).integers(0, 3, (24, 2))
-    head = keras.layers.Dense(5000, "softmax")
+    head = keras.layers.Dense(5000)
     model = keras.Sequential([keras.Input((2,)), keras.layers.Embedding(3, 4), head])
-    model.compile(keras.optimizers.Adam(0.3), "sparse_categorical_crossentropy")
-    stop, val = EarlyStopping(calibrate=True), (tokens, np.where(tokens[::-1] > 0, tokens, 9))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(0.3), loss)
+    stop, val = (
+        EarlyStopping(average_weights=False),
+        (tokens, np.where(tokens[::-1] > 0, tokens, 9)),
+    )
     history = model.fit(tokens, tokens, validation_data=val, epochs=6, verbose=0, callbacks=[stop])
     assert stop.best == pytest.approx(min(history.history["val_calibrated_loss"]), rel=1e-3)
     assert model.evaluate(*val, verbose=0) == pytest.approx(stop.best, rel=1e-5)

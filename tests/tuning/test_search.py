@@ -141,7 +141,11 @@ def test_a_hopeless_trial_is_pruned():
 def test_two_processes_share_a_study(tmp_path):
     storage = f"sqlite:///{tmp_path}/study.db"
     script = f"""
-import time, test_search
+import os, time, test_search
+# Wait for each other, because importing takes longer than the search.
+open(f'{tmp_path}/{{os.getpid()}}.ready', 'w').close()
+while sum(name.endswith('.ready') for name in os.listdir('{tmp_path}')) < 2:
+    time.sleep(0.05)
 def train(*args, **kwargs):
     time.sleep(0.4)
     return test_search.by_formula(*args, **kwargs)
@@ -154,4 +158,5 @@ test_search.tune(train, trials=16, storage={storage!r})
     trials = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
     assert all("Trial" in output for output in outputs)
     assert sum(output.count("Trial") for output in outputs) == len(trials) in (16, 17)
-    assert [trial.user_attrs["params"] for trial in trials].count({}) == 1
+    # The process that joins cannot tell the other's running trial from a killed one.
+    assert [trial.user_attrs["params"] for trial in trials].count({}) in (1, 2)

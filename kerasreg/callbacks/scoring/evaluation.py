@@ -25,6 +25,7 @@ LOSS_MONITORS = ("val_loss", "val_data_loss", log_entries.CALIBRATED_KEY)
 # it is scored only every few epochs.
 _COSTLY_NUMBERS = 2**17
 _COSTLY_PERIOD = 3
+_INTERPOLATION_ERROR = 2e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,9 +141,9 @@ class Evaluation:
         temperature = plain.calibration.temperature
         judge.head.fold(temperature)
         folded = judge.score()
-        # Keras's clipping can only lower the loss.
-        promised = plain.calibrated
-        if folded.loss > promised and not is_close(folded.loss, promised, rounding_of(self._model)):
+        # The promise was interpolated, and Keras's clipping can only lower the loss.
+        promised, tolerance = plain.calibrated, rounding_of(self._model) + _INTERPOLATION_ERROR
+        if folded.loss > promised and not is_close(folded.loss, promised, tolerance):
             if judge.head:
                 judge.drop_calibration()
         elif sign * (self._final(folded) - outcome.score) <= 0:

@@ -80,7 +80,7 @@ class ProbeScorer:
             return Score(logs, loss, penalty, comparable, logits_agree=False)
         may_sharpen = self._head.may_grow and totals["errors"] >= temperature.ERRORS_TO_SHARPEN
         found = temperature.calibrate(dict(zip(knots, totals["sums"])), self._sums_at, may_sharpen)
-        self._last_knot = round(-math.log2(found.temperature))
+        self._last_knot = round(-math.log(found.temperature, temperature.STEP))
         calibration = temperature.Calibration(found.temperature, found.loss + added)
         return Score(logs, loss, penalty, comparable, calibration)
 
@@ -88,7 +88,7 @@ class ProbeScorer:
         """Whether the head scales the logits and nothing else. It leaves the head changed."""
         assert self._head is not None
         batch = [next(self._examples.batches(self._rows))]
-        knots = [0, *[-1] * self._knot_count]
+        knots = [0, *[-2] * self._knot_count]  # Knot -2 halves the logits.
         expected = self._totals(batch, knots)["sums"][1, 0]
         self._head.fold(2.0)
         return is_close(self._totals(batch, knots)["sums"][0, 0], expected, self._rounding)
@@ -121,7 +121,9 @@ class ProbeScorer:
             )
         if self._head is not None:
             # A row for each example, because a distribution splits every input by rows.
-            feed["inverses"] = np.tile(2 ** np.array(knots, "float32"), (batch.size, 1))
+            feed["inverses"] = np.tile(
+                np.float32(temperature.STEP ** np.array(knots)), (batch.size, 1)
+            )
         return {key: value for key, value in feed.items() if value is not None}
 
     def _forward(self, feed: dict[str, Any]) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """Temperature scaling (Guo et al. 2017) from a few sums, so that no logits need be kept.
 
-The loss is convex in the inverse temperature. Its value and two derivatives are summed at knots a
-factor of two apart, and a polynomial through two neighbouring knots gives the minimum between them.
+The loss is convex in the inverse temperature. Its value and two derivatives are summed at a few
+knots, and a polynomial through two neighbouring knots gives the minimum between them.
 """
 
 import dataclasses
@@ -11,8 +11,9 @@ import numpy as np
 from numpy.polynomial import Polynomial
 
 MAX_TEMPERATURE = 100.0
-# Knot `k` is the inverse temperature `2**k`.
-KNOTS = range(-7, 4)
+# Knot `k` is the inverse temperature `STEP**k`. A step of 2 is too coarse for thousands of classes.
+STEP = 2**0.5
+KNOTS = range(-14, 7)
 # On a validation set that is all but separated, the best temperature runs to zero.
 ERRORS_TO_SHARPEN = 20
 
@@ -46,7 +47,7 @@ def calibrate(sums: Sums, measure: Callable[[int], Sums], may_sharpen: bool) -> 
         if above - below > 1:
             sums |= measure((above + below) // 2)
         elif above > highest:
-            return Calibration(2.0**-highest, float(sums[highest][0]))
+            return Calibration(STEP**-highest, float(sums[highest][0]))
         elif below < KNOTS[0]:
             return _minimum_after(above, sums | ({} if above + 1 in sums else measure(above)))
         else:
@@ -57,9 +58,9 @@ def _minimum_after(knot: int, sums: Sums) -> Calibration:
     """The minimum between a knot and the next, interpolated over the logarithm."""
     ends = []
     for k in (knot, knot + 1):
-        loss, slope, curvature = sums[k] * [1, 2.0**k, 4.0**k]
-        ends += [loss, slope * np.log(2), (slope + curvature) * np.log(2) ** 2]
-    temperatures = 2.0 ** -(knot + _GRID)
+        loss, slope, curvature = sums[k] * [1, STEP**k, STEP ** (2 * k)]
+        ends += [loss, slope * np.log(STEP), (slope + curvature) * np.log(STEP) ** 2]
+    temperatures = STEP ** -(knot + _GRID)
     losses = np.where(temperatures <= MAX_TEMPERATURE, _GRID_POWERS @ (_QUINTIC @ ends), np.inf)
     best = losses.argmin()
     return Calibration(float(temperatures[best]), float(losses[best]))
