@@ -26,7 +26,10 @@ def block(run: str, model: keras.Model) -> Any:
         return contextlib.nullcontext()
     call = f"kerasreg.recipe(model, {run})"
     if run == "advice":
-        call = re.findall(r"`with (kerasreg\.recipe\(.*?\)):`", regularise(describe(model))[0])[0]
+        calls = re.findall(r"`with (kerasreg\.recipe\(.*?\)):`", regularise(describe(model))[0])
+        if not calls:
+            raise SystemExit("The advice for this model is an ensemble, which tables.py scores.")
+        call = calls[0]
     return eval(call, {"keras": keras, "kerasreg": kerasreg, "model": model})
 
 
