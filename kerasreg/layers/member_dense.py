@@ -13,7 +13,7 @@ from kerasreg.layers.member_rows import as_rows, by_member
 
 
 @dataclasses.dataclass
-class _MeanOverMembers:
+class _MeanOverMembers(keras.regularizers.Regularizer):
     """The loss is a mean over the members, so a penalty on their own weights must be one too."""
 
     regularizer: Any
