@@ -333,8 +333,12 @@ def fill_layer(new: keras.Layer, old: keras.Layer, copy: Callable[[Any], Any]) -
 
 def _track_like(layer: keras.Layer, source: keras.Layer, names: Iterable[str]) -> None:
     """TensorFlow finds what to checkpoint and export only among attributes that it saw set."""
+    listed = list(layer._non_trainable_variables)
     for name in vars(source).get("_self_unconditional_dependency_names", {}).keys() & names:
         super(keras.Layer, layer).__setattr__(name, vars(layer).pop(name))
+    # Setting them also makes weights of variables that Keras keeps apart, such as an RNN's state.
+    layer._non_trainable_variables[:] = listed
+    retrack(layer)
 
 
 def copy_variable(old: keras.Variable) -> keras.Variable:

@@ -7,6 +7,7 @@ a small table takes far longer than the arithmetic.
 import contextlib
 import logging
 import math
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,7 +37,7 @@ def streamed(model: keras.Model, arguments: dict[str, Any]) -> Iterator[dict[str
     batch_size = arguments.get("batch_size") or _KERAS_BATCH_SIZE
     dataset = tf.data.Dataset.from_tensor_slices(data)
     if arguments.get("shuffle", True):
-        dataset = dataset.shuffle(count)
+        dataset = dataset.shuffle(count, seed=random.getrandbits(31))
     steps = math.ceil(count / batch_size)
     whole_epochs = _WholeEpochs(model.steps_per_execution, steps)
     model.steps_per_execution = steps
