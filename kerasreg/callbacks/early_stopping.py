@@ -23,7 +23,7 @@ from kerasreg.callbacks.scoring.sources import Given
 from kerasreg.callbacks.selection import Validation
 from kerasreg.callbacks.state.contest import Outcome
 from kerasreg.callbacks.state.run import Run
-from kerasreg.callbacks.state.step_state import StepState
+from kerasreg.callbacks.state.step_state import StepState, lost_variables
 from kerasreg.callbacks.stopping import Stopping
 from kerasreg.callbacks.summary import DataFacts, diagnose_run
 from kerasreg.callbacks.supervision import Supervision
@@ -207,6 +207,9 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
     @property
     def diagnosis(self) -> Diagnosis | None:
         if self._diagnosis is None and (self._run.epochs or (self._fit and self._fit.has_begun)):
+            if self._fit and self.best_weights is not None and lost_variables(self.model):
+                # The model cannot even be described, and has no weights left to overwrite.
+                self.restore()
             self._diagnosis = diagnose_run(
                 self.model,
                 self._run,

@@ -23,10 +23,16 @@ class StepState:
         if not isinstance(model, keras.Model):
             return
         keras_internals.forget_step(model)
-        for variable in (*model.variables, *model.metrics_variables, *_optimizer_variables(model)):
-            if keras_internals.is_lost(variable):
-                zeros = np.zeros(variable.shape, variable.dtype)
-                variable.assign(self._values.get(id(variable), zeros))
+        for variable in lost_variables(model):
+            zeros = np.zeros(variable.shape, variable.dtype)
+            variable.assign(self._values.get(id(variable), zeros))
+
+
+def lost_variables(model: Any) -> list[keras.Variable]:
+    if not isinstance(model, keras.Model):
+        return []
+    variables = (*model.variables, *model.metrics_variables, *_optimizer_variables(model))
+    return list(filter(keras_internals.is_lost, variables))
 
 
 def _optimizer_variables(model: keras.Model) -> list[keras.Variable]:
