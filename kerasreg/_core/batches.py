@@ -11,6 +11,7 @@ from kerasreg._core import checks
 
 # About this many numbers in and out make a call long enough to hide what it costs to start.
 ELEMENTS_PER_CALL = 2**20
+KERAS_BATCH_SIZE = 32
 
 
 class Batch(NamedTuple):

@@ -15,11 +15,11 @@ import keras
 import numpy as np
 
 from kerasreg._core.anatomy import is_stock
+from kerasreg._core.batches import KERAS_BATCH_SIZE
 from kerasreg._core.replicas import replica_count
 
 # Beyond this there is little to gain, and Ctrl-C would wait for a long epoch to end.
 _MOST_BYTES = 2**25
-_KERAS_BATCH_SIZE = 32
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
@@ -34,7 +34,7 @@ def streamed(model: keras.Model, arguments: dict[str, Any]) -> Iterator[dict[str
 
     data = _for_tensorflow(keras.utils.pack_x_y_sample_weight(*parts))
     count = len(keras.tree.flatten(data)[0])
-    batch_size = arguments.get("batch_size") or _KERAS_BATCH_SIZE
+    batch_size = arguments.get("batch_size") or KERAS_BATCH_SIZE
     dataset = tf.data.Dataset.from_tensor_slices(data)
     if arguments.get("shuffle", True):
         dataset = dataset.shuffle(count, seed=random.getrandbits(31))

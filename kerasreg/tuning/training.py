@@ -71,10 +71,9 @@ class Trainer:
 
 def _for_one_trial(callbacks: Sequence[Any]) -> list[Any]:
     """Another stopper would restore other weights than those that were scored."""
-    stoppers = (keras.callbacks.EarlyStopping, EarlyStopping)
     return [
         # It would hold this trial to the last one's best score.
         copy.copy(callback) if isinstance(callback, keras.callbacks.ReduceLROnPlateau) else callback
         for callback in callbacks
-        if not isinstance(callback, stoppers)
+        if not isinstance(callback, keras.callbacks.EarlyStopping)
     ]

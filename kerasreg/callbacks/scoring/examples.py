@@ -95,6 +95,12 @@ class Examples:
     def has_class_weights(self) -> bool:
         return bool(self.reading.class_weight) and self.first.sample_weight is None
 
+    def weight_scale(self, model: keras.Model) -> float:
+        """The factor by which these examples' weights scale the model's loss."""
+        if getattr(model.loss, "reduction", None) == "mean_with_sample_weight":
+            return 1.0
+        return float(np.mean(arrays_in(self.mean_weight) or 1.0)) or 1.0
+
     def evaluate_arguments(self, with_class_weights: bool, preprocessed: bool) -> dict[str, Any]:
         """These examples as `evaluate` takes them."""
         as_given = not (preprocessed and self.reading.preprocess)

@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import numpy as np
 
 from kerasreg._core.anatomy import is_stock
-from kerasreg._core.batches import arrays_in
 from kerasreg._core.compiled_loss import evaluates_as_compiled
 from kerasreg._core.keras_internals import kept_on_failure
 from kerasreg._core.scopes import preserved_state
@@ -35,9 +33,7 @@ class KerasScorer:
             terms = (w.regularizer(w) for w in model.trainable_weights if w.regularizer)
             penalty = sum(float(keras.ops.convert_to_numpy(widen(term)).sum()) for term in terms)
         loss = float(weighted.get("loss", math.nan)) - penalty
-        mean_weight = float(np.mean(arrays_in(examples.mean_weight) or 1.0))
-        is_normalized = getattr(model.loss, "reduction", None) == "mean_with_sample_weight"
-        return Score(logs, loss, penalty, loss if is_normalized else loss / (mean_weight or 1))
+        return Score(logs, loss, penalty, loss / examples.weight_scale(model))
 
     def logs(self, with_class_weights: bool = False) -> dict[str, Any]:
         with self._testing():

@@ -33,10 +33,8 @@ def gap_entries(
     validation = sources.validation or sources.unscored
     val_loss = logs.get("val_data_loss")
     if val_loss is None:
-        weights = arrays_in(validation.mean_weight) if validation else []
-        is_normalized = getattr(model.loss, "reduction", None) == "mean_with_sample_weight"
-        mean_weight = float(np.mean(weights)) if weights and not is_normalized else 1.0
-        val_loss = (logs.get("val_loss", math.nan) - train.penalty) / mean_weight
+        scale = validation.weight_scale(model) if validation else 1.0
+        val_loss = (logs.get("val_loss", math.nan) - train.penalty) / scale
     train_loss = train.comparable
     if is_summed(model) and validation is not None:
         train_loss *= _typical_batch(validation) / _typical_batch(sources.train)

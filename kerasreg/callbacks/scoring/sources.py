@@ -9,11 +9,9 @@ import keras
 import numpy as np
 
 from kerasreg._core.anatomy import fixed_batch_size
-from kerasreg._core.batches import ELEMENTS_PER_CALL, example_width
+from kerasreg._core.batches import ELEMENTS_PER_CALL, KERAS_BATCH_SIZE, example_width
 from kerasreg.callbacks.scoring import streams
 from kerasreg.callbacks.scoring.examples import Examples, Reading
-
-_KERAS_BATCH_SIZE = 32
 
 
 class Unreadable(Exception):
@@ -88,7 +86,7 @@ def _reading_of_given(model: keras.Model, given: Given, fit: Mapping[str, Any]) 
         or fixed_batch_size(model)
         or fit.get("validation_batch_size")
         or fit.get("batch_size")
-        or _KERAS_BATCH_SIZE
+        or KERAS_BATCH_SIZE
     )
     # A KerasHub task preprocesses in `fit` and `evaluate`, but not when it is called.
     preprocess = getattr(model, "preprocess_samples", None)
@@ -109,7 +107,7 @@ def _fit_validation(model: keras.Model, fit: Mapping[str, Any] | None) -> Exampl
             batch_size = math.ceil(keras.tree.flatten(parts[0])[0].shape[0] / steps)
         if steps:
             steps = math.ceil(steps / model.steps_per_execution) * model.steps_per_execution
-        reading = Reading(batch_size or _KERAS_BATCH_SIZE, steps, fit.get("class_weight"))
+        reading = Reading(batch_size or KERAS_BATCH_SIZE, steps, fit.get("class_weight"))
         return Examples("validation_data", data, reading)
     except Exception as error:
         # The callback must run wherever Keras's does.
