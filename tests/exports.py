@@ -20,6 +20,7 @@ def arguments():
         "ConcreteDropout": {
             "layer": dense(5),
             "train_size": 100,
+            "targets": 3,
             "initial_rate": 0.3,
             "weight_strength": 0.1,
             "entropy_strength": 2.0,
@@ -52,6 +53,7 @@ def arguments():
         "VariationalDropoutDense": {
             "units": 5,
             "train_size": 100,
+            "targets": 3,
             "kl_weight": 0.5,
             "ramp_epochs": 2,
             "threshold": 2.0,

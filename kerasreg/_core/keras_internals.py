@@ -20,14 +20,43 @@ def running_fit_arguments(model: Any) -> dict[str, Any] | None:
     They hold `fit`'s arguments under their public names. `validation_split` has been applied, a
     KerasHub task has preprocessed the data, and `callbacks` is a `CallbackList`.
     """
+    for names in _running("fit"):
+        if names.get("self") is model and "validation_data" in names:
+            return dict(names)
+    return None
+
+
+def losses_being_computed() -> list[tuple[Any, Any, Any]]:
+    """Each compiled loss of the `compute_loss` that is running, with its targets and outputs."""
+    for names in _running("compute_loss"):
+        compiled = getattr(names.get("self"), "_compile_loss", None)
+        if compiled is not None and compiled.built and "y_pred" in names:
+            return [
+                (
+                    getattr(part.loss, "fn", part.loss),
+                    *(_follow(part.path, names.get(name)) for name in ("y", "y_pred")),
+                )
+                for part in compiled._flat_losses
+            ]
+    return []
+
+
+def _running(function: str) -> Iterator[dict[str, Any]]:
+    """The local variables of each running function of this name, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "fit":
-            names = frame.f_locals
-            if names.get("self") is model and "validation_data" in names:
-                return dict(names)
+        if frame.f_code.co_name == function:
+            yield frame.f_locals
         frame = frame.f_back
-    return None
+
+
+def _follow(path: tuple[Any, ...], structure: Any) -> Any:
+    """Keras lets targets be nested differently from outputs. Then this stops short."""
+    with contextlib.suppress(KeyError, IndexError, TypeError):
+        for step in path:
+            if keras.tree.is_nested(structure):
+                structure = structure[step]
+    return structure
 
 
 def has_loss_weights(model: keras.Model) -> bool:

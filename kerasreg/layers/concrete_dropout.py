@@ -10,6 +10,7 @@ from kerasreg._core import checks
 from kerasreg._core.anatomy import kernels
 from kerasreg._core.tensors import Shape, Tensor, densify, widen
 from kerasreg.layers._parts.layer_penalty import LayerPenalty
+from kerasreg.layers._parts.prior_layer import PriorLayer
 from kerasreg.layers._parts.random_layer import RandomLayer
 from kerasreg.layers._parts.wrapper import Wrapper
 
@@ -17,16 +18,19 @@ _TEMPERATURE = 0.1
 
 
 @keras.saving.register_keras_serializable("kerasreg")
-class ConcreteDropout(RandomLayer, Wrapper):
+class ConcreteDropout(PriorLayer, RandomLayer, Wrapper):
     """Drops a layer's inputs at a rate that it learns (Gal et al. 2017).
 
     With `p` the rate, `W` the layer's kernels and `n` its input features, the penalty is
-    `(weight_strength * sum(W**2) / (1 - p) - entropy_strength * n * entropy(p)) / train_size`.
-    An example keeps one mask across time steps or pixels. Read the learned rate from `.rate`.
+    `(weight_strength * sum(W**2) / (1 - p) - entropy_strength * n * entropy(p))`, divided by
+    `train_size * targets`. An example keeps one mask across time steps or pixels. Read the
+    learned rate from `.rate`.
 
     Args:
         layer: The layer whose inputs are dropped.
         train_size: Number of training examples.
+        targets: Number of targets in one example, such as 50 for 50 labels. By default they are
+            counted in the compiled loss. Pass it if you compute the loss yourself.
         initial_rate: The rate that training starts from, in (0, 1).
         weight_strength: The squared prior length-scale of the paper.
         entropy_strength: 1 suits a cross-entropy. For a mean squared error, use twice the
@@ -39,16 +43,16 @@ class ConcreteDropout(RandomLayer, Wrapper):
         layer: keras.Layer,
         *,
         train_size: int,
+        targets: int | None = None,
         initial_rate: float = 0.1,
         weight_strength: float = 1e-4,
         entropy_strength: float = 1.0,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(layer=layer, seed=seed, **kwargs)
+        super().__init__(layer=layer, train_size=train_size, targets=targets, seed=seed, **kwargs)
         if isinstance(layer, keras.layers.Embedding):
             raise checks.invalid("layer", "a layer that takes features, not indices", layer)
-        self.train_size = checks.integer("train_size", train_size)
         self.initial_rate = checks.number(
             "initial_rate", initial_rate, "a probability in (0, 1)", lambda p: 0 < p < 1
         )
@@ -81,7 +85,7 @@ class ConcreteDropout(RandomLayer, Wrapper):
         entropy = p * ops.softplus(-logit) + (1 - p) * ops.softplus(logit)
         squares = sum(ops.sum(ops.square(widen(kernel))) for kernel in kernels(self.layer))
         prior = self.weight_strength * squares * (1 + ops.exp(logit))
-        return (prior - self.entropy_strength * self._features * entropy) / self.train_size
+        return (prior - self.entropy_strength * self._features * entropy) / self.target_count()
 
     def run(self, training: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if not training:
@@ -98,7 +102,6 @@ class ConcreteDropout(RandomLayer, Wrapper):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "train_size": self.train_size,
             "initial_rate": self.initial_rate,
             "weight_strength": self.weight_strength,
             "entropy_strength": self.entropy_strength,

@@ -11,13 +11,14 @@ from kerasreg._core.tensors import Shape, Tensor, densify, widen
 from kerasreg.layers._parts.gaussian import noise_std
 from kerasreg.layers._parts.layer_penalty import LayerPenalty
 from kerasreg.layers._parts.noisy_dense import NoisyDense
+from kerasreg.layers._parts.prior_layer import PriorLayer
 
 _K1, _K2, _K3 = 0.63576, 1.87320, 1.48695
 _LOG_ALPHA_LIMIT = 8.0
 
 
 @keras.saving.register_keras_serializable("kerasreg")
-class VariationalDropoutDense(NoisyDense):
+class VariationalDropoutDense(PriorLayer, NoisyDense):
     """`Dense` with sparse variational dropout (Molchanov et al. 2017).
 
     Each weight learns a noise level `log_alpha = log_sigma2 - log(w**2)`, and inference drops
@@ -27,6 +28,9 @@ class VariationalDropoutDense(NoisyDense):
     Args:
         units: Size of the output's last axis.
         train_size: Number of training examples, which divides the KL penalty.
+        targets: Number of targets in one example, such as 50 for 50 labels. It divides the
+            penalty too. By default they are counted in the compiled loss. Pass it if you
+            compute the loss yourself.
         kl_weight: Factor on the KL penalty. 1 is the paper's; less keeps more weights.
         ramp_epochs: Passes over `train_size` examples until the penalty has its full weight.
         threshold: Inference drops the weights with `log_alpha >= threshold`.
@@ -38,14 +42,20 @@ class VariationalDropoutDense(NoisyDense):
         units: int,
         *,
         train_size: int,
+        targets: int | None = None,
         kl_weight: float = 1.0,
         ramp_epochs: float = 10,
         threshold: float = 3.0,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(units=checks.integer("units", units), seed=seed, **kwargs)
-        self.train_size = checks.integer("train_size", train_size)
+        super().__init__(
+            units=checks.integer("units", units),
+            train_size=train_size,
+            targets=targets,
+            seed=seed,
+            **kwargs,
+        )
         self.kl_weight = checks.non_negative("kl_weight", kl_weight)
         self.ramp_epochs = checks.number(
             "ramp_epochs",
@@ -111,7 +121,7 @@ class VariationalDropoutDense(NoisyDense):
         if self._ramp_examples:
             seen = ops.cast(self.examples_seen, keras.backend.standardize_dtype(kl.dtype))
             kl *= seen / self._ramp_examples
-        return kl * (self.kl_weight / self.train_size)
+        return kl * (self.kl_weight / self.target_count())
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         x = densify(inputs, self.compute_dtype)
@@ -134,7 +144,6 @@ class VariationalDropoutDense(NoisyDense):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "train_size": self.train_size,
             "kl_weight": self.kl_weight,
             "ramp_epochs": self.ramp_epochs,
             "threshold": self.threshold,

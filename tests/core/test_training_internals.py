@@ -27,6 +27,19 @@ def test_running_fit_arguments():
     assert keras_internals.running_fit_arguments(model) is None
 
 
+def test_losses_being_computed():
+    model, seen = compiled(mlp()), []
+    model.weights[0].regularizer = lambda _: (
+        seen.append(keras_internals.losses_being_computed()) or 0
+    )
+    outputs = model(VAL[0])
+    model.compute_loss(VAL[0], VAL[1], outputs)
+    ((loss, y, y_pred),) = seen[-1]
+    assert loss is keras.losses.sparse_categorical_crossentropy
+    assert y is VAL[1] and y_pred is outputs
+    assert keras_internals.losses_being_computed() == []
+
+
 def test_has_loss_weights():
     assert keras_internals.has_loss_weights(compiled(mlp(), loss_weights=[2.0]))
     assert not keras_internals.has_loss_weights(compiled(mlp()))
