@@ -13,6 +13,7 @@ from kerasreg.callbacks.scoring import log_entries
 from kerasreg.callbacks.scoring.averages import Averages
 from kerasreg.callbacks.scoring.given_data import check_given
 from kerasreg.callbacks.scoring.judge import Judge
+from kerasreg.callbacks.scoring.keras_scorer import KerasScorer
 from kerasreg.callbacks.scoring.score import Score, is_close, rounding_of
 from kerasreg.callbacks.scoring.skips import Skips
 from kerasreg.callbacks.scoring.sources import Sources, brief
@@ -55,9 +56,12 @@ class Evaluation:
         self._added_keys: set[str] = set()
         self.constant_loss: float | None = None
         if sources.train is not None and sources.train_is_given:
-            check_given(model, sources.train)
-        if sources.validation is not None and sources.validation_is_given:
-            self._prepare(check_given(model, sources.validation))
+            check_given(model, KerasScorer(model, sources.train, is_raw=True))
+        self._keras_scorer: KerasScorer | None = None
+        if sources.validation is not None:
+            self._keras_scorer = KerasScorer(model, sources.validation, sources.validation_is_given)
+        if sources.validation_is_given:
+            self.start_early()
 
     @property
     def method(self) -> str | None:
@@ -117,9 +121,8 @@ class Evaluation:
 
     def start_early(self) -> None:
         """Gets ready to score before Keras has validated anything."""
-        validation = self.sources.validation
-        if self._judge is None and validation is not None:
-            self._prepare(check_given(self._model, validation, is_raw=False))
+        if self._judge is None and self._keras_scorer is not None:
+            self._prepare(check_given(self._model, self._keras_scorer))
 
     def score(self) -> float:
         assert self._judge is not None
@@ -172,6 +175,7 @@ class Evaluation:
             model,
             sources,
             self._skips,
+            self._keras_scorer,
             checked=["loss", *([key] if self._key else [])],
             with_metrics=needs_metrics or self._key not in (None, "loss"),
             calibrate=self._settings.calibrate and self._key is not None,

@@ -8,15 +8,19 @@ import keras
 from kerasreg._core.batches import arrays_in, is_finite
 from kerasreg._core.compiled_loss import CompiledLoss
 from kerasreg._core.probe import abstract_call
-from kerasreg.callbacks.scoring.examples import Examples
 from kerasreg.callbacks.scoring.keras_scorer import KerasScorer
 
+_FEW_BATCHES = 16
 
-def check_given(model: keras.Model, examples: Examples, is_raw: bool = True) -> dict[str, Any]:
-    """Returns what `evaluate` logs for the first batch. It also builds the model."""
+
+def check_given(model: keras.Model, scorer: KerasScorer) -> dict[str, Any]:
+    """Returns what `evaluate` logs for the first examples. It also builds the model."""
+    examples = scorer.examples
     name = examples.name
+    # Scoring a few batches costs less than tracing `evaluate` again for their shape.
+    is_small = isinstance(examples.data, tuple | list) and len(examples.batch_sizes) <= _FEW_BATCHES
     try:
-        (logs,) = KerasScorer(model, examples, is_raw).first_batch_logs()
+        logs = scorer.logs() if is_small else scorer.first_batch_logs()[0]
     except Exception as error:
         raise ValueError(f"`{name}` does not fit the model: {error}") from error
     loss = CompiledLoss.of(model)

@@ -25,6 +25,8 @@ from kerasreg.callbacks.scoring.sources import Sources, brief
 _MOST_BATCHES_JOINED = 16
 _MOST_ROWS = 1024
 _IMAGE_GROWTH = 6
+# `evaluate` is slow, so the wait for each audit is this many times longer than for the last.
+_AUDIT_SPACING = 8
 # A model that draws random numbers in inference can only be checked roughly.
 _RANDOM_TOLERANCE = 0.25
 
@@ -47,12 +49,14 @@ class Judge:
         model: keras.Model,
         sources: Sources,
         skips: Skips,
+        keras_scorer: KerasScorer | None,
         checked: list[str],
         with_metrics: bool,
         calibrate: bool,
         most_rows: int | None,
     ) -> None:
         self._model, self._sources, self._skips = model, sources, skips
+        self._validation_by_keras = keras_scorer
         self._checked, self._with_metrics = checked, with_metrics
         self._rounding = rounding_of(model)
         self._checks, self._next_audit = 0, 1
@@ -155,7 +159,7 @@ class Judge:
             audit = self._difference(score.logs, self._keras_scorer.logs())
             if audit:
                 return audit
-            self._next_audit = 2 * self._checks
+            self._next_audit = _AUDIT_SPACING * self._checks
         self.disagreement = self.disagreement or objection
         return None
 
@@ -210,11 +214,10 @@ class Judge:
         vars(self).pop("_validation_scorer", None)
         vars(self).pop("_train_scorer", None)
 
-    @functools.cached_property
+    @property
     def _keras_scorer(self) -> KerasScorer:
-        sources = self._sources
-        assert sources.validation is not None
-        return KerasScorer(self._model, sources.validation, sources.validation_is_given)
+        assert self._validation_by_keras is not None
+        return self._validation_by_keras
 
     @functools.cached_property
     def _validation_scorer(self) -> Any:

@@ -20,11 +20,11 @@ class KerasScorer:
     """`is_raw` says that the examples have not been through the model's own `fit`."""
 
     def __init__(self, model: keras.Model, examples: Examples, is_raw: bool) -> None:
-        self._model, self._examples, self._is_raw = model, examples, is_raw
+        self._model, self.examples, self._is_raw = model, examples, is_raw
         self._test_function: Any = None
 
     def score(self) -> Score:
-        model, examples = self._model, self._examples
+        model, examples = self._model, self.examples
         logs = self.logs()
         weighted = self.logs(with_class_weights=True) if examples.has_class_weights else logs
         penalty = 0.0
@@ -40,8 +40,8 @@ class KerasScorer:
             return self._evaluate(with_class_weights)
 
     def first_batch_logs(self, times: int = 1) -> list[dict[str, Any]]:
-        model, batch = self._model, self._examples.first
-        is_own = self._is_raw and not self._examples.reading.preprocess
+        model, batch = self._model, self.examples.first
+        is_own = self._is_raw and not self.examples.reading.preprocess
         evaluate = type(model).evaluate if is_own else keras.Model.evaluate
         arguments = {**batch._asdict(), "batch_size": batch.size, "return_dict": True}
         with self._testing():
@@ -53,7 +53,7 @@ class KerasScorer:
         return not all(is_close(first[key], second[key], 1e-7) for key in first)
 
     def _evaluate(self, with_class_weights: bool) -> dict[str, Any]:
-        model, examples = self._model, self._examples
+        model, examples = self._model, self.examples
         # A model's own `evaluate` may preprocess, which must happen once. Ours cannot add
         # class weights to a raw stream, so there the preprocessing is ours too.
         is_own = self._is_raw and not (with_class_weights and examples.reading.preprocess)
