@@ -5,7 +5,6 @@ from keras import ops
 from support import BACKEND, gradients, normal, numpy
 
 from kerasreg.layers import DropConnectDense
-from kerasreg.layers._parts.weight_masks import phase_count
 
 SAMPLINGS = ["example", "batch", "gaussian"]
 MODES = [
@@ -42,18 +41,54 @@ def literal(x, kernel, bias, rate, rng):
 
 @pytest.mark.parametrize("rate", [0.02, 0.1, 0.25, 0.37, 0.5, 0.8, 0.95])
 def test_each_examples_mask_is_independent_bernoulli(rate):
-    masks = drawn_masks(rate, calls=150, batch=2, units=200)
-    first, second = masks[:, 0], masks[:, 1]
+    masks = drawn_masks(rate, calls=150, batch=1, units=200)
+    first = masks[:, 0]
     assert set(np.unique(masks)) == {0, 1}
     assert abs(1 - first.mean() - rate) < 4 * np.sqrt(rate * (1 - rate) / first.size)
     # Any dependence among an example's weights would change the variance of their sums.
     for axis in (1, 2):
         variance = first.sum(axis=axis).var() / first.shape[axis]
         assert variance == pytest.approx(rate * (1 - rate), rel=0.15)
-    k = phase_count(rate)
-    f = k * rate % 1
-    expected = f * (1 - f) / (k**2 * rate * (1 - rate))
-    assert np.corrcoef(first.ravel(), second.ravel())[0, 1] == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.parametrize(("inputs", "units", "calls"), [(200, 40, 1), (257, 256, 2)])
+@pytest.mark.parametrize("rate", [0.1, 0.15, 0.2, 0.3, 0.37, 0.4, 0.5, 0.6, 0.75, 0.9])
+def test_examples_masks_are_no_more_alike_than_documented(rate, inputs, units, calls):
+    for masks in drawn_masks(rate, calls, batch=40, inputs=inputs, units=units):
+        correlations = np.corrcoef(masks.reshape(40, -1))[np.triu_indices(40, 1)]
+        assert correlations.mean() < (0.01 if rate == 0.5 else 0.175)
+        assert (correlations > 0.999).mean() < 0.02
+
+
+@pytest.mark.parametrize(("rate", "batch"), [(0.1, 1), (0.3, 5)])
+def test_a_large_kernels_masks_are_independent_bernoulli_too(rate, batch):
+    masks = drawn_masks(rate, calls=4, batch=batch, inputs=259, units=256)
+    np.testing.assert_allclose(1 - masks.mean(axis=(0, 2, 3)), rate, atol=0.004)
+    for axis in (2, 3):
+        variance = masks.sum(axis=axis).var() / masks.shape[axis]
+        assert variance == pytest.approx(rate * (1 - rate), rel=0.15)
+
+
+def test_a_large_kernel_keeps_each_example_with_its_own_mask():
+    # One input an example, so an output is that example's masked row of the kernel.
+    kernel, rows = normal(258, 256), np.arange(7) * 40
+    x = np.eye(258, dtype="float32")[rows] * np.arange(1, 8)[:, None].astype("float32")
+    outputs = numpy(layer_with(kernel, rate=0.3)(x, training=True))
+    mask = outputs != 0
+    np.testing.assert_allclose(outputs, x @ kernel * mask / 0.7, rtol=1e-5)
+    twin = layer_with(kernel, rate=0.3)
+    (gradient,) = gradients(twin, lambda: ops.sum(twin(x, training=True)))
+    np.testing.assert_allclose(gradient, x.T @ mask / 0.7, rtol=1e-5)
+
+
+@pytest.mark.parametrize("jit", [False] if BACKEND == "torch" else [False, True])
+def test_a_large_kernel_trains_on_uneven_batches(jit):
+    layer = DropConnectDense(256, 0.2, dtype="mixed_bfloat16")
+    model = keras.Sequential([keras.Input((256,)), layer, keras.layers.Dense(1)])
+    model.compile("adam", "mse", jit_compile=jit)
+    x = normal(21, 256)
+    losses = model.fit(x, x[:, :1], batch_size=10, epochs=10, verbose=0).history["loss"]
+    assert losses[-1] < losses[0] / 2
 
 
 @pytest.mark.parametrize(("rate", "inputs"), [(0.3, 6), (0.3, 7), (0.5, 16)])

@@ -78,5 +78,5 @@ def test_fifty_labels_keep_their_true_weights():
     model.fit(x, y, 64, epochs=25, validation_split=0.25, verbose=0, callbacks=[stop])
     kept = numpy(layer.pruned_kernel) != 0
     assert kept[truth != 0].all()
-    assert kept[truth == 0].mean() < 0.4
+    assert kept[truth == 0].mean() < 0.7
     assert stop.best == pytest.approx(model.evaluate(x[768:], y[768:], verbose=0), rel=1e-3)

@@ -3,6 +3,9 @@
 Each weight draws a uniform `U`, and each example and input a phase `c` in `0..K-1`. The example
 drops the weight when `U` lies in the arc of length `rate` that starts at `c / K` on the unit
 circle. Its mask is exactly independent Bernoulli, and one product per phase serves the batch.
+
+In a large kernel, a block of inputs shares its phase. Each product then takes only the examples in
+its phase, so all of them together do the arithmetic of one.
 """
 
 import math
@@ -19,6 +22,10 @@ MAX_CORRELATION = 0.17
 MAX_PHASES = 6
 _PLACE_BITS = 15
 _PLACES = 2**_PLACE_BITS
+# With fewer inputs or units, sorting the examples costs more than it saves.
+_LARGE_SIDE = 256
+# Enough blocks to give an example this many masks to draw from, at each step.
+_FEWEST_MASKS = 200
 
 
 def mask_correlation(rate: float, phases: int) -> float:
@@ -77,11 +84,35 @@ def per_example_product(layer: RandomLayer, x: Tensor, kernel: Tensor, rate: flo
         return ops.matmul(x, kernel) + noise
 
     phases = phase_count(rate)
+    # Across devices, the sorting would move examples from one to another.
+    if phases > 2 and min(shape) >= _LARGE_SIDE and keras.distribution.distribution() is None:
+        return _product_by_blocks(layer, x, kernel, rate, phases) * (1 / (1 - rate))
     phase = ops.floor(layer.uniform(phase_shape) * phases)
     total = 0.0
     for c, mask in enumerate(phase_masks(layer, shape, rate, phases, dtype)):
         total += ops.matmul(x * ops.cast(phase == c, dtype), kernel * mask)
     return total * (1 / (1 - rate))
+
+
+def _product_by_blocks(
+    layer: RandomLayer, x: Tensor, kernel: Tensor, rate: float, phases: int
+) -> Tensor:
+    """For each block of inputs, shuffles the examples and deals them evenly to the phases."""
+    blocks = math.ceil(math.log(_FEWEST_MASKS, phases))
+    cuts = [kernel.shape[0] * block // blocks for block in range(1, blocks)]
+    dtype, examples = keras.backend.standardize_dtype(x.dtype), ops.shape(x)[0]
+    hand = (examples + phases - 1) // phases
+    shuffles = ops.argsort(layer.uniform((blocks, phases * hand)), axis=1)
+    # The last example fills up the hands, and those copies are left behind on the way back.
+    hands = ops.reshape(ops.minimum(shuffles, examples - 1), (blocks, phases, hand))
+    way_back = ops.argsort(shuffles, axis=1)[:, :examples]
+    total = 0.0
+    for block, (inputs, weights) in enumerate(zip(ops.split(x, cuts, -1), ops.split(kernel, cuts))):
+        dealt = ops.unstack(ops.take(inputs, hands[block], axis=0), phases)
+        masks = phase_masks(layer, tuple(weights.shape), rate, phases, dtype)
+        products = [ops.matmul(rows, weights * mask) for rows, mask in zip(dealt, masks)]
+        total += ops.take(ops.concatenate(products), way_back[block], axis=0)
+    return total
 
 
 def drop_biases(layer: RandomLayer, bias: Tensor, shape: tuple[Tensor, ...], rate: float) -> Tensor:
