@@ -9,8 +9,8 @@ from keras import ops
 
 from kerasreg._core import checks
 from kerasreg._core.anatomy import is_kernel
-from kerasreg._core.keras_internals import variable_index
-from kerasreg._core.optimizer_extension import Extension, public_class
+from kerasreg._core.keras_internals import FusedUpdate, variable_index
+from kerasreg._core.optimizer_extension import Extension, base_class
 from kerasreg._core.optimizer_parts import scaled_like
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.tensors import Tensor
@@ -19,6 +19,8 @@ from kerasreg.regularizers import ElasticNet, GroupLasso
 
 __all__ = ["Proximal"]
 
+# This is the normal-map method. A weight at zero has a hidden place inside a dead zone around zero,
+# which estimates the penalty's subgradient, and minibatch noise averages out there.
 # A narrower dead zone loses zeros to minibatch noise; a wider one is slow to cross.
 _RADIUS_IN_STEPS = 10.0
 _MIN_RADIUS = 1e-12
@@ -68,14 +70,14 @@ def _kink_of(regularizer: Any) -> _Kink | None:
 
 
 @keras.saving.register_keras_serializable("kerasreg")
-class Proximal(Extension):
+class Proximal(FusedUpdate, Extension):
     """Wraps an optimizer so that L1 and group penalties reach exact zeros.
 
     It acts on weights regularised with `L1`, `ElasticNet`, `GroupLasso`, `keras.regularizers.L1`
-    or `L1L2`. A weight at zero keeps a running estimate of the penalty's subgradient, and leaves
-    zero only when the data's pull has outweighed the penalty over many steps (the normal-map
-    method). Its fixed points are the penalised loss's minima. The result is an instance of the
-    wrapped optimizer's class, with fresh state, so schedules and callbacks work as before.
+    or `L1L2`. A weight that reaches zero stays there until the data has pulled on it harder than
+    the penalty for many steps, so one noisy batch does not revive it. Training still converges to
+    a minimum of the penalised loss. The result is an instance of the wrapped optimizer's class,
+    with fresh state, so schedules and callbacks work as before.
 
     In a custom training loop, the gradients must include the penalties (`model.losses`).
 
@@ -93,8 +95,7 @@ class Proximal(Extension):
         optimizer = _as_optimizer(optimizer)
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             return scaled_like(optimizer, cls(optimizer.inner_optimizer))
-        # On PyTorch an optimizer's own type is a fused subclass that skips `update_step`.
-        return cls.blank(public_class(optimizer))
+        return cls.blank(base_class(optimizer))
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(_as_optimizer(optimizer))
@@ -164,16 +165,15 @@ class Proximal(Extension):
         scale = (self.loss_scale_factor or 1.0) / replica_count()
         return ops.add(ops.convert_to_tensor(gradient), slope * (kink.strength * scale))
 
-    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
-        index = variable_index(self, variable)
-        kink = self._kink(index)
-        if kink is None:
-            super().update_step(gradient, variable, learning_rate)
-            return
-        before = ops.copy(variable)
-        super().update_step(gradient, variable, learning_rate)
-        stepped = ops.convert_to_tensor(variable)
+    def around_update(self, variables: list[Any], update: Callable[[], None]) -> None:
+        kinks = [(variable, self._kink(variable_index(self, variable))) for variable in variables]
+        penalized = [(v, kink, ops.copy(_value(v))) for v, kink in kinks if kink is not None]
+        update()
+        for variable, kink, before in penalized:
+            self._shrink(variable, kink, before)
 
+    def _shrink(self, variable: Any, kink: _Kink, before: Tensor) -> None:
+        index, stepped = variable_index(self, variable), _value(variable)
         # The dead zone follows the largest step so far, which suits any optimizer and data scale.
         step = ops.mean(kink.norms(stepped - before))
         radius = ops.maximum(self._radii[index], _RADIUS_IN_STEPS * step + _MIN_RADIUS)
@@ -185,6 +185,11 @@ class Proximal(Extension):
         if self.use_ema:
             average = self._averages[index]
             self.assign(average, ops.multiply(average, ops.abs(ops.sign(weights))))
+
+
+def _value(variable: Any) -> Tensor:
+    """PyTorch would otherwise record the arithmetic for a backward pass."""
+    return ops.stop_gradient(ops.convert_to_tensor(variable))
 
 
 def _as_optimizer(optimizer: Any) -> keras.optimizers.Optimizer:

@@ -206,6 +206,11 @@ def seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:
     return layer._seed_generators
 
 
+def seed_states(layer: keras.Layer) -> list[keras.Variable]:
+    """The variables of every `SeedGenerator` in the layer, at any depth."""
+    return [variable for variable in layer.variables if variable.name == "seed_generator_state"]
+
+
 def is_keras_subclass(layer: keras.Layer) -> bool:
     """Whether the layer is, or extends, one of Keras's concrete layers."""
     stock = (cls for cls in type(layer).__mro__ if cls.__module__.startswith("keras.src.layers."))
@@ -222,6 +227,26 @@ RATE_ATTRIBUTES = ("dropout", "_dropout", "recurrent_dropout")
 
 # The method that tells an optimizer whether to decay a variable.
 DECAY_TEST = "_use_weight_decay"
+
+
+class FusedUpdate:
+    """For an optimizer that must see each update. PyTorch's do them all without `update_step`."""
+
+    is_fused = keras.backend.backend() == "torch"
+
+    def around_update(self, variables: list[Any], update: Callable[[], None]) -> None:
+        """Runs `update`, which changes these variables."""
+        raise NotImplementedError
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        stock = super().update_step  # type: ignore[misc]
+        update = functools.partial(stock, gradient, variable, learning_rate)
+        self.around_update([] if self.is_fused else [variable], update)
+
+    def _backend_update_step(self, grads: Any, variables: list[Any], learning_rate: Any) -> None:
+        stock = super()._backend_update_step  # type: ignore[misc]
+        update = functools.partial(stock, grads, variables, learning_rate)
+        self.around_update(variables if self.is_fused else [], update)
 
 
 def variable_index(optimizer: Any, variable: Any) -> int:

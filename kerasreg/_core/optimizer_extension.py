@@ -111,9 +111,14 @@ def extension_class(optimizer: Extension) -> Any:
     return type(optimizer).extension
 
 
+def base_class(optimizer: Any) -> Any:
+    """The class under any extension."""
+    return type(optimizer).__bases__[1] if isinstance(optimizer, Extension) else type(optimizer)
+
+
 def public_class(optimizer: Any) -> Any:
-    """The class that the user named, under any extension or variant for PyTorch."""
-    cls = type(optimizer).__bases__[1] if isinstance(optimizer, Extension) else type(optimizer)
+    """The class that the user named, which Keras swaps for a faster one on PyTorch."""
+    cls = base_class(optimizer)
     return getattr(keras.optimizers, cls.__name__) if is_stock(cls) else cls
 
 

@@ -27,6 +27,13 @@ def modes_seen(scope):
     return seen[-2:]
 
 
+def test_seed_states():
+    inner = keras.layers.Dropout(0.5)
+    model = keras.Sequential([keras.Input((2,)), keras.Sequential([inner, keras.layers.Dense(1)])])
+    (state,) = internals.seed_states(model)
+    assert state is inner.seed_generator.state
+
+
 def test_inherited_training_and_restored_training():
     assert modes_seen(internals.restored_training) == [True, True]
 

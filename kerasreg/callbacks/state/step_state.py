@@ -14,7 +14,7 @@ class StepState:
     def __init__(self, model: Any = None) -> None:
         self._values: dict[int, np.ndarray] = {}
         if isinstance(model, keras.Model) and keras.backend.backend() == "jax":
-            seeds = [v for v in model.non_trainable_variables if v.name == "seed_generator_state"]
+            seeds = keras_internals.seed_states(model)
             scalars = [v for v in _optimizer_variables(model) if not v.shape]
             self._values = {id(v): v.numpy() for v in (*seeds, *scalars)}
 
