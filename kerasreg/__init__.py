@@ -3,19 +3,22 @@
 from kerasreg import callbacks, criteria, layers, optimizers, regularizers
 from kerasreg.diagnosis.diagnose import diagnose
 from kerasreg.diagnosis.report import Diagnosis
+from kerasreg.sparse.result import FeatureSelection
+from kerasreg.sparse.select_features import select_features
 from kerasreg.sparse.sparsity import Sparsity, WeightSparsity, sparsity
 from kerasreg.surgery.recipe import recipe
 from kerasreg.surgery.regularize import regularize
 from kerasreg.surgery.strip import strip
-from kerasreg.tuning.search import TuneResult
+from kerasreg.tuning.result import TuneResult
 from kerasreg.tuning.tune import tune
 from kerasreg.uncertainty.predict_mc import predict_mc
-from kerasreg.uncertainty.sampler import MonteCarloPrediction
+from kerasreg.uncertainty.prediction import MonteCarloPrediction
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Diagnosis",
+    "FeatureSelection",
     "MonteCarloPrediction",
     "Sparsity",
     "TuneResult",
@@ -29,6 +32,7 @@ __all__ = [
     "recipe",
     "regularize",
     "regularizers",
+    "select_features",
     "sparsity",
     "strip",
     "tune",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
+import keras
 import numpy as np
 
 T = TypeVar("T")
@@ -56,6 +57,28 @@ def choice(name: str, value: T, options: Sequence[object]) -> T:
     if value not in options:
         raise invalid(name, "one of " + ", ".join(map(repr, options)), value)
     return value
+
+
+def rows_before_split(validation_split: Any, count: int) -> int:
+    """How many of `count` rows `fit` would train on."""
+    share = number(
+        "validation_split",
+        validation_split,
+        f"a share that leaves some of the {count} examples on either side",
+        lambda share: 0 < math.floor(count * (1 - share)) < count,
+    )
+    return math.floor(count * (1 - share))
+
+
+def new_model(build_model: Any) -> keras.Model:
+    if isinstance(build_model, keras.Model) or not callable(build_model):
+        raise invalid("build_model", "a function that returns a new model", build_model)
+    model = build_model()
+    if not isinstance(model, keras.Model) or not model.compiled:
+        raise ValueError("`build_model` must return a compiled model.")
+    if build_model() is model:
+        raise ValueError("`build_model` must return a new model each time that it is called.")
+    return model
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

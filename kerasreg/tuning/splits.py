@@ -1,7 +1,6 @@
 """Divides the data of `tune` into what trains a model and what scores it."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,14 +60,7 @@ def make_splits(whole: Split, validation_split: Any, folds: Any, seed: int) -> S
             raise checks.invalid("folds", f"at most the number of examples, {count}", folds)
         fold_of = _deal(whole.y, count, folds, seed)
         return Splits(whole, [fold_of == fold for fold in range(folds)])
-    share = checks.number(
-        "validation_split",
-        validation_split,
-        f"a share that leaves some of the {count} examples on either side",
-        lambda share: 0 < math.floor(count * (1 - share)) < count,
-    )
-    # The last rows, as in `fit`.
-    return Splits(whole, [np.arange(count) >= math.floor(count * (1 - share))])
+    return Splits(whole, [np.arange(count) >= checks.rows_before_split(validation_split, count)])
 
 
 def _as_arrays(whole: Split, argument: str) -> Split:

@@ -1,6 +1,5 @@
 """Trains one trial: a model for each split of the data, all scored in the same way."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasreg._core.streaming import streamed
 from kerasreg.callbacks import EarlyStopping
+from kerasreg.callbacks.companions import companions
 from kerasreg.tuning.plan import Plan
 from kerasreg.tuning.pruning import Pruning
 from kerasreg.tuning.splits import Split, Splits
-from kerasreg.tuning.streaming import streamed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,17 +63,7 @@ class Trainer:
         arguments = {
             **self.fit_arguments,
             **{"x": split.x, "y": split.y, "sample_weight": split.sample_weight, "verbose": 0},
-            "callbacks": [*ours, *_for_one_trial(self.fit_arguments.get("callbacks") or [])],
+            "callbacks": [*ours, *companions(self.fit_arguments.get("callbacks"))],
         }
         with streamed(model, arguments) as fast:
             return len(model.fit(**fast).epoch)
-
-
-def _for_one_trial(callbacks: Sequence[Any]) -> list[Any]:
-    """Another stopper would restore other weights than those that were scored."""
-    return [
-        # It would hold this trial to the last one's best score.
-        copy.copy(callback) if isinstance(callback, keras.callbacks.ReduceLROnPlateau) else callback
-        for callback in callbacks
-        if not isinstance(callback, keras.callbacks.EarlyStopping)
-    ]

@@ -81,8 +81,6 @@ def tune(
             `EarlyStopping` among the `callbacks` is left out.
     """
     optuna = checks.import_extra("optuna", "tune")
-    if isinstance(build_model, keras.Model) or not callable(build_model):
-        raise checks.invalid("build_model", "a function that returns a new model", build_model)
     if isinstance(x, Iterator) and "steps_per_epoch" not in fit_arguments:
         raise checks.invalid("x", "data that can be read again for each trial", x)
     if not (isinstance(monitor, str) and monitor.startswith("val_")):
@@ -112,11 +110,7 @@ def _first_model(
     build_model: Callable[[], keras.Model], splits: Splits
 ) -> tuple[keras.Model, Any, tuple[int | None, ...] | None]:
     """A model to look at, a batch of inputs, and the shape for a Sequential that has no `Input`."""
-    model = build_model()
-    if not isinstance(model, keras.Model) or not model.compiled:
-        raise ValueError("`build_model` must return a compiled model.")
-    if build_model() is model:
-        raise ValueError("`build_model` must return a new model each time that it is called.")
+    model = checks.new_model(build_model)
     reading = Reading(fixed_batch_size(model) or 2, steps=1)
     batch = Examples("validation_data", next(iter(splits)).validation, reading).first
     example = batch.x

@@ -1,17 +1,30 @@
 """Monte Carlo prediction."""
 
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasreg._core import checks
 from kerasreg._core.anatomy import fixed_batch_size
-from kerasreg._core.batches import is_numeric, suggest_batch_size, to_numpy
+from kerasreg._core.batches import (
+    KERAS_BATCH_SIZE,
+    as_batch,
+    is_numeric,
+    suggest_batch_size,
+    to_numpy,
+)
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.scopes import preserved_generators
+from kerasreg.callbacks.scoring.examples import Examples, Reading
+from kerasreg.uncertainty.cache import sampler_of
+from kerasreg.uncertainty.conformal import Conformal
+from kerasreg.uncertainty.moments import Summary
+from kerasreg.uncertainty.prediction import MonteCarloPrediction
 from kerasreg.uncertainty.preprocessing import has_preprocessor, preprocessed
-from kerasreg.uncertainty.sampler import MonteCarloPrediction, Sampler
+from kerasreg.uncertainty.sampler import Sampler, Sums
 
 
 def predict_mc(
@@ -19,6 +32,7 @@ def predict_mc(
     x: Any,
     samples: int = 50,
     *,
+    calibration_data: Any = None,
     seed: int | None = None,
     batch_size: int | None = None,
     verbose: int | str = "auto",
@@ -44,6 +58,8 @@ def predict_mc(
         model: A model with dropout, noise or DropConnect somewhere in it.
         x: Anything that `predict` takes.
         samples: Number of random passes.
+        calibration_data: `(x_cal, y_cal)`, or a dataset: examples like those in `x` that the model
+            was not trained on. It gives the result `.interval()` and `.label_sets()`.
         seed: Makes the result repeatable.
         batch_size: As in `predict`, but by default 32 to 1024, by the examples' size.
         verbose: As in `predict`.
@@ -54,21 +70,85 @@ def predict_mc(
     seed = checks.optional_integer("seed", seed, minimum=0)
     if not isinstance(model, keras.Model) or not model.built:
         raise checks.invalid("model", "a built Keras model", model)
-    sampler = Sampler.of(model)
+    sampler = sampler_of(model)
+    sampler.reset(samples, random.getrandbits(32) if seed is None else seed)
+    with preserved_generators(torch_seed=sampler.torch_seed):
+        # First, so that bad calibration data is refused before the long part.
+        conformals = _calibrate(model, sampler, calibration_data, batch_size)
+        means = _mean_terms(model, sampler, x, batch_size, verbose, steps, callbacks)
+    summaries = _summarise(sampler, means)
+    fields = {
+        name: keras.tree.pack_sequence_as(sampler.structure, [getattr(s, name) for s in summaries])
+        for name in ("mean", "std", "entropy", "mutual_information")
+    }
+    return MonteCarloPrediction(**fields, _calibrated=list(zip(conformals, summaries)))
+
+
+def _mean_terms(
+    model: keras.Model,
+    sampler: Sampler,
+    x: Any,
+    batch_size: int | None,
+    verbose: int | str = 0,
+    steps: int | None = None,
+    callbacks: Any = None,
+) -> Sums:
     if has_preprocessor(model):
         (x, steps), batch_size = preprocessed(model, x, batch_size, steps), None
     is_arrays = all(hasattr(part, "shape") for part in keras.tree.flatten(x) if part is not None)
     if is_arrays and batch_size is None:
         batch_size = fixed_batch_size(model) or suggest_batch_size(x)
-    sampler.reset(samples, random.getrandbits(32) if seed is None else seed)
-    with preserved_generators(torch_seed=sampler.torch_seed):
-        is_silent = verbose == 0 and not callbacks and steps is None
-        if is_silent and is_arrays and _is_one_batch(x, batch_size):
-            # `predict` takes longer to set up than one batch takes to sample.
-            moments = sampler.probe.predict_on_batch(to_numpy(x))
-        else:
-            moments = sampler.probe.predict(x, batch_size, verbose, steps, callbacks)
-    return sampler.summarise(moments)
+    is_silent = verbose == 0 and not callbacks and steps is None
+    if is_silent and is_arrays and _is_one_batch(x, batch_size):
+        # `predict` takes longer to set up than one batch takes to sample.
+        return sampler.probe.predict_on_batch(to_numpy(x))
+    return sampler.probe.predict(x, batch_size, verbose, steps, callbacks)
+
+
+def _summarise(sampler: Sampler, means: Sums) -> list[Summary]:
+    return [Summary.of(terms, sampler.readings[index]) for index, terms in enumerate(means)]
+
+
+def _calibrate(
+    model: keras.Model, sampler: Sampler, data: Any, batch_size: int | None
+) -> list[Conformal]:
+    if data is None:
+        return []
+    means, targets = [], []
+    for x, y in _labelled_batches(data):
+        means.append(_mean_terms(model, sampler, x, batch_size))
+        targets.append(_by_output(model, sampler.structure, y))
+    means, targets = (
+        keras.tree.map_structure(lambda *parts: np.concatenate(parts), *batches)
+        for batches in (means, targets)
+    )
+    return list(map(Conformal.of, _summarise(sampler, means), targets))
+
+
+def _labelled_batches(data: Any) -> Iterator[tuple[Any, Any]]:
+    """A stream is read once, so that a shuffle cannot part inputs from their targets."""
+    name = "calibration_data"
+    if isinstance(data, tuple | list):
+        whole = as_batch(name, data)
+        if len(data) != 2 or whole.y is None or whole.size == 0:
+            raise ValueError(f"`{name}` must be `(x, y)`, with some examples and no weights.")
+        yield data[0], whole.y
+        return
+    for batch in Examples(name, data, Reading(KERAS_BATCH_SIZE)).batches():
+        if batch.y is None:
+            raise ValueError(f"`{name}` must yield targets beside its inputs.")
+        yield batch.x, batch.y
+
+
+def _by_output(model: keras.Model, structure: Any, y: Any) -> list[np.ndarray]:
+    """The targets in the order of the flattened outputs. As in `fit`, they may go by name."""
+    names = getattr(model, "output_names", None) or ()
+    if isinstance(y, dict) and not isinstance(structure, dict) and y.keys() == set(names):
+        y = [y[name] for name in names]
+    targets = keras.tree.flatten(y)
+    if len(targets) != len(keras.tree.flatten(structure)):
+        raise ValueError("`calibration_data` must have targets for each of the model's outputs.")
+    return targets
 
 
 def _is_one_batch(x: Any, batch_size: int | None) -> bool:

@@ -135,6 +135,21 @@ def test_the_fixed_part_runs_once_and_is_not_traced_again():
     assert len(calls) == (BACKEND == "torch")
 
 
+@pytest.mark.parametrize(
+    ("make", "name", "value", "std"),
+    [
+        (lambda: kl.GaussianNoise(0.1), "stddev", 2.0, 2.0),
+        (lambda: kl.Dropout(0.1), "rate", 0.5, 1.0),
+    ],
+)
+def test_a_changed_setting_is_used(make, name, value, std):
+    layer = make()
+    model, x = keras.Sequential([keras.Input((40,)), layer]), np.ones((5, 40))
+    assert predict_mc(model, x, verbose=0).std.mean() < 0.4
+    setattr(layer, name, value)
+    assert predict_mc(model, x, verbose=0).std.mean() == pytest.approx(std, rel=0.06)
+
+
 def test_a_model_without_noise_is_an_error():
     model = keras.Sequential(
         [keras.Input((4, 4, 3)), kl.RandomFlip(), kl.Dropout(0.0), kl.Dense(1)]

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from kerasreg._core.anatomy import is_stock
-from kerasreg._core.batches import KERAS_BATCH_SIZE
+from kerasreg._core.batches import KERAS_BATCH_SIZE, map_arrays
 from kerasreg._core.replicas import replica_count
 
 # Beyond this there is little to gain, and Ctrl-C would wait for a long epoch to end.
@@ -32,7 +32,10 @@ def streamed(model: keras.Model, arguments: dict[str, Any]) -> Iterator[dict[str
         return
     import tensorflow as tf
 
-    data = _for_tensorflow(keras.utils.pack_x_y_sample_weight(*parts))
+    x, y, weights = parts
+    # On a dataset, `class_weight` cannot read boolean labels.
+    y = map_arrays(lambda labels: labels.astype("int32") if labels.dtype == bool else labels, y)
+    data = _for_tensorflow(keras.utils.pack_x_y_sample_weight(x, y, weights))
     count = len(keras.tree.flatten(data)[0])
     batch_size = arguments.get("batch_size") or KERAS_BATCH_SIZE
     dataset = tf.data.Dataset.from_tensor_slices(data)

@@ -1,0 +1,31 @@
+"""How many of the ranked groups to keep, by the one-standard-error rule."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+_FIRST_SIZES = 10
+_MOST_REFINEMENTS = 3
+
+
+def choose_size(count: int, score: Callable[[int], np.ndarray]) -> int:
+    """`score(size)` gives the best `size` groups' loss on each part of the validation rows."""
+    sizes = np.unique(np.geomspace(1, count, _FIRST_SIZES).round().astype(int))
+    losses = {size: score(size) for size in sizes.tolist()}
+    for _ in range(_MOST_REFINEMENTS):
+        chosen = smallest_as_good(losses)
+        too_few = max((size for size in losses if size < chosen), default=0)
+        if chosen - too_few > 1:
+            middle = (chosen + too_few) // 2
+            losses[middle] = score(middle)
+    return smallest_as_good(losses)
+
+
+def smallest_as_good(losses: Mapping[int, np.ndarray]) -> int:
+    """The smallest size that trails the best by no more than the standard error of their gap."""
+    finite = {size: parts for size, parts in losses.items() if np.isfinite(parts).all()}
+    if not finite:
+        raise ValueError("No set of columns had a finite validation loss. Check the targets.")
+    best = min(finite.values(), key=lambda parts: parts.mean())
+    gaps = {size: parts - best for size, parts in finite.items()}
+    return min(size for size, gap in gaps.items() if gap.mean() <= gap.std() / np.sqrt(len(gap)))
