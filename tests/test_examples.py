@@ -10,7 +10,22 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def run(tmp_path):
-    return lambda name: python(ROOT / "examples" / f"{name}.py", cwd=tmp_path)
+    def run_example(name, afterwards=""):
+        """`afterwards` is code that sees the example's variables."""
+        script = f"""
+import runpy, sys
+sys.path.insert(0, {str(ROOT / "examples")!r})
+exec({afterwards!r}, runpy.run_path({str(ROOT / "examples" / f"{name}.py")!r}))
+"""
+        return python("-c", script, cwd=tmp_path)
+
+    return run_example
+
+
+def noise_of(layer):
+    """Code that prints how far a layer's training outputs lie from those of inference."""
+    difference = f"{layer}(test[0], training=True) - {layer}(test[0])"
+    return f"print('noise', float(keras.ops.mean(keras.ops.abs({difference}))))"
 
 
 def figures(pattern, output):
@@ -18,14 +33,17 @@ def figures(pattern, output):
 
 
 def test_quickstart(run):
-    output = run("quickstart")
+    output = run("quickstart", noise_of("regularised.layers[0]"))
     plain, regularised, reloaded = figures("test error", output)
     assert "Diagnosis: overfitting" in output
     assert reloaded == regularised < plain / 1.5
+    assert figures("noise", output)[-1] > 0.01
 
 
 def test_weight_dropped_lstm(run):
-    errors = figures("test error", run("weight_dropped_lstm"))
+    output = run("weight_dropped_lstm", noise_of("model.layers[0]"))
+    errors = figures("test error", output)
+    assert figures("noise", output)[-1] > 0.01
     assert len(errors) == 3
     assert max(errors) < 15
 
@@ -36,9 +54,12 @@ def test_uncertainty(run, tmp_path):
 
 
 def test_feature_selection(run):
-    adam, proximal, lasso = figures("keeps", run("feature_selection"))
-    assert adam == 50
-    assert proximal == lasso < 12
+    output = run("feature_selection")
+    first_only, by_hand, selected = figures("noise columns", output)
+    assert first_only > 25
+    assert by_hand < 15
+    assert selected == 0
+    assert figures("real columns", output) == [4, 4, 4]
 
 
 def test_compress(run):

@@ -47,6 +47,17 @@ def assert_lasso(weights, x, y, strength, l1_ratio=1.0, tolerance=0.01):
     assert np.abs(weights.ravel() - expected).max() < tolerance * np.abs(expected).max()
 
 
+@pytest.mark.parametrize(
+    ("penalty", "reference"),
+    [(L1(0.1), linear_model.Lasso), (GroupLasso(0.1, axis=1), linear_model.MultiTaskLasso)],
+)
+def test_scikit_learns_strength_grows_with_the_targets(penalty, reference):
+    x, y = problem(outputs=4)
+    weights = train(linear(x, y, penalty, Proximal(ko.Adam(decay(0.05)))), x, y, steps=1500)
+    expected = reference(alpha=4 * 0.1 / 2, fit_intercept=False, tol=1e-8).fit(x, y).coef_.T
+    np.testing.assert_allclose(weights, expected, atol=0.02)
+
+
 def decay(rate, steps=1500):
     return ko.schedules.CosineDecay(rate, steps)
 

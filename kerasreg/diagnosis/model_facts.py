@@ -9,6 +9,7 @@ import keras
 
 from kerasreg._core.anatomy import kernels, takes_training, walk
 from kerasreg._core.graph import input_specs
+from kerasreg._core.probe import abstract_call
 from kerasreg._core.scopes import intercepted, preserved_generators
 from kerasreg._core.tensors import Tensor
 from kerasreg.layers._parts.kinds import is_random, ramping_layers
@@ -88,15 +89,6 @@ def _may_pass_training(parts: list[keras.Layer]) -> bool:
     )
 
 
-class _Pass(keras.Layer):
-    def __init__(self, model: keras.Model, mode: bool) -> None:
-        super().__init__(autocast=False)
-        self.model, self.mode = model, mode
-
-    def call(self, inputs: Any) -> Tensor:
-        return self.model(inputs, training=self.mode)
-
-
 def _in_wrong_mode(
     model: keras.Model, parts: list[keras.Layer], inputs: Any, training: bool
 ) -> set[int]:
@@ -110,7 +102,7 @@ def _in_wrong_mode(
 
     try:
         with preserved_generators(), intercepted(filter(takes_training, parts), record):
-            _Pass(model, training).compute_output_spec(input_specs(model, inputs))
+            abstract_call(lambda x: model(x, training=training), input_specs(model, inputs))
     except Exception:
         # Not every model can be traced from shapes alone, and a hint must never end a run.
         return set()

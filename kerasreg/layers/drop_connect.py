@@ -8,6 +8,7 @@ import keras
 
 from kerasreg._core import checks
 from kerasreg._core.anatomy import kernels, walk
+from kerasreg._core.keras_internals import NO_REMAT
 from kerasreg._core.tensors import Shape, Tensor
 from kerasreg.layers._parts.random_layer import RandomLayer
 from kerasreg.layers._parts.weight_masks import run_masked
@@ -35,6 +36,11 @@ class DropConnect(RandomLayer, Wrapper):
     fused kernel, and its stored weights are never altered. Call the wrapper as you would call
     the layer. It goes outside `Bidirectional`.
 
+    ```python
+    layer = kerasreg.layers.DropConnect(keras.layers.LSTM(16), 0.4)
+    outputs = layer(keras.ops.ones((4, 10, 8)), training=True)
+    ```
+
     Args:
         layer: The layer to wrap.
         rate: Probability of dropping a connection, in [0, 1).
@@ -55,6 +61,9 @@ class DropConnect(RandomLayer, Wrapper):
     ) -> None:
         super().__init__(layer=layer, seed=seed, **kwargs)
         self.rate = checks.rate("rate", rate)
+        for part in walk(layer):
+            # Gradient checkpointing would run it again without the mask.
+            vars(part).update(NO_REMAT)
         names = [weight_names] if isinstance(weight_names, str) else weight_names
         if names is not None and not (
             isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names)

@@ -112,14 +112,34 @@ def test_options_and_masks_in_a_saved_functional_model(tmp_path):
     assert np.isfinite(loaded.train_on_batch(tokens, np.ones((2, 3))))
 
 
-def test_state_statistics_and_inner_dropout_advance_under_fit():
+def test_a_stateful_layer_carries_its_state():
+    wrapper, whole = DropConnect(kl.GRU(3, stateful=True), 1e-9), kl.GRU(3)
+    wrapper(SEQUENCE[:, :2], training=True)
+    whole.build(SEQUENCE.shape)
+    whole.set_weights(wrapper.get_weights())
+    in_two_parts = numpy(wrapper(SEQUENCE[:, 2:], training=True))
+    np.testing.assert_allclose(in_two_parts, numpy(whole(SEQUENCE)), atol=1e-5)
+    assert not np.allclose(in_two_parts, numpy(whole(SEQUENCE[:, 2:])), atol=1e-3)
+
+
+def test_gradient_checkpointing_uses_the_forward_mask():
+    with keras.RematScope(mode="full"):
+        wrapper = DropConnect(kl.Dense(50, use_bias=False, kernel_initializer="ones"), 0.5)
+    x = np.ones((1, 1), "float32")
+    wrapper(x)
+    # Each output is 0 or 2, so the gradient is 0 or 4. Without the mask it would be 0 or 2.
+    (gradient,) = gradients(wrapper, lambda: ops.sum(ops.square(wrapper(x, training=True))) / 2)
+    assert set(gradient.ravel()) == {0, 4}
+
+
+def test_statistics_and_inner_dropout_advance_under_fit():
     inner = keras.Sequential([kl.GRU(3, stateful=True, dropout=0.5), kl.BatchNormalization()])
     wrapper = DropConnect(inner, 1e-9)
     model = keras.Sequential([keras.Input((5, 4), batch_size=3), wrapper])
     model.compile(keras.optimizers.SGD(0.0), "mse")
     model.train_on_batch(SEQUENCE, np.zeros((3, 3)))
-    # Keras's own stateful layers keep no state under JAX's compiled step.
-    assert numpy(inner.layers[0].states[0]).any() or BACKEND == "jax"
+    if BACKEND != "jax":  # There, Keras's own layers keep no state between compiled steps.
+        assert numpy(inner.layers[0].states[0]).any()
     assert numpy(inner.layers[1].moving_mean).any()
     recurrent = DropConnect(kl.LSTM(3, dropout=0.5, stateful=True), 1e-9)
     first = numpy(recurrent(SEQUENCE, training=True))

@@ -64,6 +64,10 @@ def half_squares(model):
     return sum((numpy(w) ** 2).sum() for w in model.trainable_weights if w.name in KERNELS) / 2
 
 
+def varies_in_training(model, x):
+    return (numpy(model(x, training=True)) != numpy(model(x, training=True))).any()
+
+
 def names(model):
     return [type(layer).__name__ for layer in model.layers]
 
@@ -94,7 +98,10 @@ def test_the_copy_predicts_the_same_and_its_penalty_is_in_the_loss(build, tmp_pa
     for other in (copy, loaded, strip(loaded)):
         np.testing.assert_array_equal(numpy(other(x)), expected)
     assert loaded.test_on_batch(x, expected) == pytest.approx(0.01 * half_squares(model), rel=1e-3)
-    assert (numpy(loaded(x, training=True)) != numpy(loaded(x, training=True))).any()
+    # Each kind of noise must run without the other.
+    for off in ({"dropout": 0}, {"dropconnect": 0}):
+        assert varies_in_training(regularize(loaded, **off), x)
+    assert not varies_in_training(regularize(loaded, dropout=0, dropconnect=0), x)
 
 
 def test_placement_and_replacement():
