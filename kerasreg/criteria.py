@@ -33,6 +33,12 @@ class Criterion:
 class GeneralizationLoss(Criterion):
     """Stops when the validation loss is more than `alpha` percent above its minimum.
 
+    ```python
+    rule = kerasreg.criteria.GeneralizationLoss(5)
+    assert rule(train_loss=[0.9, 0.5], val_loss=[1.0, 1.1])
+    stop = kerasreg.callbacks.EarlyStopping(criterion=rule)
+    ```
+
     Args:
         alpha: Limit on `GL = 100 * (val_loss / min(val_loss) - 1)`.
     """
@@ -49,6 +55,12 @@ class GeneralizationLoss(Criterion):
 @dataclasses.dataclass
 class ProgressQuotient(Criterion):
     """Stops at the end of a strip when `GL / P > alpha`, so fast training excuses a rise.
+
+    ```python
+    rule = kerasreg.criteria.ProgressQuotient(0.5, strip=2)
+    assert rule(train_loss=[0.5, 0.499], val_loss=[1.0, 1.1])
+    stop = kerasreg.callbacks.EarlyStopping(criterion=rule)
+    ```
 
     Args:
         alpha: Limit on the quotient. `P = 1000 * (mean / min - 1)` over the strip's training
@@ -76,6 +88,12 @@ class ProgressQuotient(Criterion):
 class SuccessiveIncreases(Criterion):
     """Stops at the end of a strip when the validation loss has risen over `strips` strips in a row.
 
+    ```python
+    rule = kerasreg.criteria.SuccessiveIncreases(1, strip=2)
+    assert rule(train_loss=[0.9, 0.8, 0.7, 0.6], val_loss=[1.0, 0.9, 1.0, 1.1])
+    stop = kerasreg.callbacks.EarlyStopping(criterion=rule)
+    ```
+
     Args:
         strips: Number of successive rises.
         strip: Epochs in a strip.
@@ -101,6 +119,12 @@ class Gap(Criterion):
     """Stops when the validation loss exceeds the training loss by more than `threshold`.
 
     Where the callback can score both sets, it measures them without dropout or penalties.
+
+    ```python
+    rule = kerasreg.criteria.Gap(0.5)
+    assert rule(train_loss=[0.9, 0.2], val_loss=[1.0, 0.8])
+    stop = kerasreg.callbacks.EarlyStopping(criterion=rule)
+    ```
 
     Args:
         threshold: Limit on `val_loss - train_loss`.

@@ -22,8 +22,14 @@ def _magnitudes(x: Tensor) -> Tensor:
 class ElasticNet(keras.regularizers.Regularizer):
     """`strength * (l1_ratio * sum(abs(w)) + (1 - l1_ratio) * sum(w**2) / 2)`.
 
-    The L2 term is halved, as in scikit-learn and glmnet. With a mean squared error,
-    scikit-learn's `alpha` is `strength / 2`. Train with `optimizers.Proximal` to get exact zeros.
+    The L2 term is halved, as in scikit-learn and glmnet. With a mean squared error over `d`
+    targets, scikit-learn's `alpha` is `d * strength / 2`. Train with `optimizers.Proximal` to get
+    exact zeros.
+
+    ```python
+    penalty = kerasreg.regularizers.ElasticNet(1e-4, l1_ratio=0.5)
+    layer = keras.layers.Dense(64, "relu", kernel_regularizer=penalty)
+    ```
 
     Args:
         strength: Non-negative weight of the whole penalty.
@@ -53,6 +59,11 @@ class ElasticNet(keras.regularizers.Regularizer):
 class L1(ElasticNet):
     """`strength * sum(abs(w))`, the lasso. Train with `optimizers.Proximal` to get exact zeros.
 
+    ```python
+    penalty = kerasreg.regularizers.L1(1e-4)
+    layer = keras.layers.Dense(64, "relu", kernel_regularizer=penalty)
+    ```
+
     Args:
         strength: Non-negative weight of the penalty.
     """
@@ -68,8 +79,13 @@ class L1(ElasticNet):
 class L2(ElasticNet):
     """`strength * sum(w**2) / 2`, which equals `keras.regularizers.L2(strength / 2)`.
 
-    Under plain SGD it is weight decay `strength`. With a mean squared error over `n` examples,
-    the `alpha` of scikit-learn's `Ridge` is `n * strength / 2`.
+    Under plain SGD it is weight decay `strength`. With a mean squared error over `n` examples of
+    `d` targets, the `alpha` of scikit-learn's `Ridge` is `n * d * strength / 2`.
+
+    ```python
+    penalty = kerasreg.regularizers.L2(1e-3)
+    layer = keras.layers.Dense(64, "relu", kernel_regularizer=penalty)
+    ```
 
     Args:
         strength: Non-negative weight of the penalty.
@@ -87,6 +103,11 @@ class GroupLasso(keras.regularizers.Regularizer):
     """`strength * sum(sqrt(sum(w**2, axis)))` (Yuan and Lin 2006).
 
     With `optimizers.Proximal`, whole groups of weights reach exactly zero.
+
+    ```python
+    penalty = kerasreg.regularizers.GroupLasso(1e-3, axis=1)
+    layer = keras.layers.Dense(64, "relu", kernel_regularizer=penalty)
+    ```
 
     Args:
         strength: Non-negative weight of the penalty.

@@ -3,6 +3,9 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
+# The models are tiny, and the tests run in several processes, so more threads only get in the way.
+for _threads in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
+    os.environ.setdefault(_threads, "1")
 
 import hypothesis
 import keras
@@ -16,6 +19,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Otherwise each full garbage collection goes through all of TensorFlow's objects.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -171,7 +171,8 @@ def test_models_saved_by_releases_still_load(path):
     model = keras.saving.load_model(path)
     x, y, expected, loss = np.load(path.with_suffix(".npz")).values()
     np.testing.assert_allclose(model.predict_on_batch(x), expected, atol=1e-5)
-    np.testing.assert_allclose(model.evaluate(x, y, verbose=0), loss, rtol=1e-4)
+    # Only from 3.14 does Keras divide an activity penalty by the batch size.
+    np.testing.assert_allclose(model.evaluate(x, y, batch_size=1, verbose=0), loss, rtol=1e-4)
     assert int(model.optimizer.iterations.numpy()) == 2
     configs = json.loads(path.with_suffix(".json").read_text())
     for config in configs:

@@ -19,6 +19,8 @@ def test_snippets_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     tune = kerasreg.tune
     monkeypatch.setattr(kerasreg, "tune", lambda *a, **k: tune(*a, **{**k, "trials": 2}))
+    monkeypatch.setattr("kerasreg.sparse.path._GROWTH", 4.0)
+    monkeypatch.setattr("kerasreg.sparse.path._MOST_ROUNDS", 1)
     keras.config.set_max_epochs(2)
     request.addfinalizer(lambda: keras.config.set_max_epochs(None))
     if page.stem == "production" and BACKEND == "torch":
@@ -45,6 +47,11 @@ def test_the_multi_host_recipe():
 def test_the_api_reference_is_current():
     render = runpy.run_path(str(ROOT / "docs/build_api.py"))["render"]
     assert render() == (ROOT / "docs/api.md").read_text()
+
+
+def test_every_public_name_has_an_example():
+    exports = runpy.run_path(str(ROOT / "docs/build_api.py"))["exports"]
+    assert [name for name, item in exports() if "```python" not in item.__doc__] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.stem)

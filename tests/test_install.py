@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, python
+from support import INSTALLED_BACKENDS, ROOT, python
 
 MAIN_JOB = """
 import keras, kerasreg, numpy as np
@@ -54,6 +54,36 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
         assert "pip install optuna" in output
         run(interpreter, "-m", "pip", "uninstall", "--yes", "kerasreg")
     shutil.rmtree(tmp_path / "env")
+
+
+WITHOUT_TENSORFLOW = """
+import sys
+sys.modules["tensorflow"] = None  # Importing it now fails, as if it were not installed.
+import keras, kerasreg, numpy as np
+x = np.random.default_rng(0).normal(size=(120, 3))
+y = x[:, 0] > 0
+def build():
+    layers = [keras.Input((3,)), keras.layers.Dense(8, "relu"), keras.layers.Dense(1, "sigmoid")]
+    model = keras.Sequential(layers)
+    model.compile(keras.optimizers.Adam(0.05), "binary_crossentropy")
+    return model
+model, stop = kerasreg.regularize(build(), dropconnect=0.1), kerasreg.callbacks.EarlyStopping()
+with kerasreg.recipe(model, mixup=0.2):
+    model.fit(x, y, validation_split=0.5, epochs=8, verbose=0, callbacks=[stop])
+kerasreg.strip(model).save("model.keras")
+loaded = keras.saving.load_model("model.keras")
+assert abs(loaded.evaluate(x[60:], y[60:], verbose=0) - stop.best) < 1e-4
+assert kerasreg.predict_mc(model, x, calibration_data=(x, y)).label_sets(0.9).shape == (120, 2)
+options = {"validation_split": 0.5, "epochs": 2, "verbose": 0}
+assert kerasreg.tune(build, x, y, trials=2, **options).ensemble.predict(x).shape == (120, 1)
+print("kept", kerasreg.select_features(build, x, y, **options).columns)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [b for b in INSTALLED_BACKENDS if b != "tensorflow"])
+def test_without_tensorflow(backend, tmp_path):
+    assert "kept [0]" in python("-c", WITHOUT_TENSORFLOW, cwd=tmp_path, KERAS_BACKEND=backend)
 
 
 def test_importing_loads_nothing_heavy_beyond_keras():

@@ -1,4 +1,4 @@
-"""The package's only TensorFlow-specific code: where we are inside a `tf.distribute` strategy."""
+"""Where we are inside a `tf.distribute` strategy or a trace, which Keras does not say."""
 
 import contextlib
 

@@ -23,8 +23,11 @@ def diagnose(
 ) -> Diagnosis:
     """Diagnoses a finished run from its logs.
 
-    For example, `print(kerasreg.diagnose("training_log.csv"))` reports on what a `CSVLogger`
-    wrote, and `kerasreg.diagnose(history).verdict` is a word such as `"large_gap"`.
+    ```python
+    log = keras.callbacks.CSVLogger("training_log.csv")
+    model.fit(x, y, validation_data=(x_val, y_val), epochs=20, callbacks=[log])
+    print(kerasreg.diagnose("training_log.csv"))
+    ```
 
     Args:
         history: What `fit` returned, the path of a CSV or JSON log, a dict of lists, a list of

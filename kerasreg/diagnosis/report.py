@@ -21,8 +21,14 @@ from kerasreg.diagnosis.verdicts import Verdict
 class Diagnosis:
     """What happened in a run and what to try next. Print it, plot it or show it in a notebook.
 
-    Epochs are zero-based in attributes, and count from one in text and pictures. For example,
-    `kerasreg.diagnose(history).best_epoch` is 0 where the report says "epoch 1".
+    Epochs are zero-based in attributes, and count from one in text and pictures.
+
+    ```python
+    history = model.fit(x, y, validation_data=(x_val, y_val), epochs=20)
+    diagnosis = kerasreg.diagnose(history)
+    if diagnosis.verdict == "overfitting":
+        print("The best epoch was number", diagnosis.best_epoch + 1)
+    ```
 
     Attributes:
         verdict: Compares equal to `"overfitting"`, `"overconfident"`, `"large_gap"`,

@@ -14,6 +14,7 @@ from kerasreg.layers._parts.prior_layer import PriorLayer
 from kerasreg.layers._parts.random_layer import RandomLayer
 from kerasreg.layers._parts.wrapper import Wrapper
 
+# The authors' code has 2/3 for convolutions, which did no better in the benchmark.
 _TEMPERATURE = 0.1
 
 
@@ -25,6 +26,12 @@ class ConcreteDropout(PriorLayer, RandomLayer, Wrapper):
     `(weight_strength * sum(W**2) / (1 - p) - entropy_strength * n * entropy(p))`, divided by
     `train_size * targets`. An example keeps one mask across time steps or pixels. Read the
     learned rate from `.rate`.
+
+    ```python
+    layer = kerasreg.layers.ConcreteDropout(keras.layers.Dense(32, "relu"), train_size=len(x))
+    outputs = layer(x, training=True)
+    print(layer.rate)
+    ```
 
     Args:
         layer: The layer whose inputs are dropped.

@@ -21,6 +21,11 @@ class DropBlock2D(RandomLayer):
     Blocks lie wholly inside the map, each channel has its own, and the output is scaled by the
     share of the batch that was kept.
 
+    ```python
+    feature_maps = keras.ops.ones((4, 16, 16, 8))
+    outputs = kerasreg.layers.DropBlock2D(0.1, block_size=3)(feature_maps, training=True)
+    ```
+
     Args:
         rate: The expected share of units dropped, in [0, 1). Overlaps and borders are allowed
             for, so it is exact where the paper's formula is approximate.

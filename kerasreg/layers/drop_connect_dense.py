@@ -24,6 +24,11 @@ class DropConnectDense(NoisyDense):
     keyword and has the same weights in the same order. An input of rank 3 or more keeps one
     mask per example across its middle axes. LoRA works; quantization is an error.
 
+    ```python
+    hidden = kerasreg.layers.DropConnectDense(128, 0.2, activation="relu")
+    model = keras.Sequential([keras.Input((64,)), hidden, keras.layers.Dense(10, "softmax")])
+    ```
+
     Args:
         units: Size of the output's last axis.
         rate: Probability of dropping a connection, in [0, 1).

@@ -16,6 +16,12 @@ class StochasticDepth(RandomLayer):
     Call it on the branch, `x + StochasticDepth(0.1)(branch)`, or on `[x, branch]` to get that
     sum. A kept branch is scaled by `1 / (1 - rate)`, so inference is the plain network.
 
+    ```python
+    inputs = keras.Input((64,))
+    branch = keras.layers.Dense(64, "relu")(inputs)
+    block = keras.Model(inputs, inputs + kerasreg.layers.StochasticDepth(0.1)(branch))
+    ```
+
     Args:
         rate: Probability of dropping the branch, in [0, 1).
         seed: Seed of the masks.

@@ -17,6 +17,12 @@ class TiedDense(keras.Layer):
     `transpose_activation(h @ kernel.T + transpose_bias)`. One layer holds both directions,
     so cloning and saving cannot untie them.
 
+    ```python
+    tied = kerasreg.layers.TiedDense(16, "relu", transpose_activation="sigmoid")
+    inputs = keras.Input((64,))
+    autoencoder = keras.Model(inputs, tied(tied(inputs), transpose=True))
+    ```
+
     Args:
         units: Size of the encoding.
         activation: Applied when encoding.

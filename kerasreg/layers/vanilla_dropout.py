@@ -18,6 +18,11 @@ class VanillaDropout(RandomLayer):
     This is the form of Srivastava et al. (2014). `keras.layers.Dropout` is the inverted form,
     which scales in training instead.
 
+    ```python
+    layer = kerasreg.layers.VanillaDropout(0.25)
+    assert keras.ops.all(layer(keras.ops.ones((2, 3))) == 0.75)
+    ```
+
     Args:
         rate: Probability of dropping a unit, in [0, 1).
         noise_shape: Shape of the mask, broadcast against the input. `None` entries take the

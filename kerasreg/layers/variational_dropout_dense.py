@@ -25,6 +25,14 @@ class VariationalDropoutDense(PriorLayer, NoisyDense):
     those that are all noise. The KL penalty ramps in by itself, and `callbacks.EarlyStopping`
     waits for the ramp. The layer takes `Dense`'s other arguments by keyword.
 
+    ```python
+    layer = kerasreg.layers.VariationalDropoutDense(10, train_size=len(x), activation="softmax")
+    model = keras.Sequential([keras.Input((64,)), layer])
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.fit(x, y, epochs=50)
+    print(kerasreg.sparsity(model))
+    ```
+
     Args:
         units: Size of the output's last axis.
         train_size: Number of training examples, which divides the KL penalty.

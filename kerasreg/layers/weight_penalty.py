@@ -16,6 +16,13 @@ class WeightPenalty(Wrapper):
 
     `regularize` uses it for your own layers and blocks that have no `kernel_regularizer`.
 
+    ```python
+    block = keras.Sequential([keras.layers.Dense(32, "relu"), keras.layers.Dense(10)])
+    layer = kerasreg.layers.WeightPenalty(block, kerasreg.regularizers.L2(1e-3))
+    outputs = layer(x)
+    assert len(layer.losses) == 2
+    ```
+
     Args:
         layer: The layer to wrap.
         regularizer: Replaces the regularizer of each kernel. Biases and normalisation scales

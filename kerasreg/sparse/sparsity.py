@@ -15,6 +15,11 @@ from kerasreg._core.text_table import format_table
 class WeightSparsity:
     """One kernel's zeros.
 
+    ```python
+    first_kernel = kerasreg.sparsity(model).weights[0]
+    print("Unused columns:", first_kernel.dead_inputs)
+    ```
+
     Attributes:
         path: The weight's path.
         shape: Its shape.
@@ -42,6 +47,11 @@ class WeightSparsity:
 @dataclasses.dataclass(frozen=True, repr=False)
 class Sparsity:
     """A model's zeros. Prints as a table.
+
+    ```python
+    zeros = kerasreg.sparsity(model)
+    print(f"{zeros.fraction:.0%} of {zeros.size} weights are zero")
+    ```
 
     Attributes:
         weights: A `WeightSparsity` for each kernel.
@@ -80,6 +90,10 @@ def sparsity(model: keras.Layer) -> Sparsity:
 
     Biases and normalisation scales are left out. Variational dropout counts after pruning, and
     LoRA after merging.
+
+    ```python
+    print(kerasreg.sparsity(model))
+    ```
 
     Args:
         model: A built model or layer.

@@ -15,6 +15,11 @@ from kerasreg.tuning.plan import label
 class TuneResult:
     """The outcome of `tune`. Prints as a table of trials.
 
+    ```python
+    result = kerasreg.tune(build_model, x, y, validation_split=0.2, trials=3, epochs=5)
+    print(result.score, result.call)
+    ```
+
     Attributes:
         model: The best trial's model, trained, restored and calibrated. With `folds`, that of
             its first fold.

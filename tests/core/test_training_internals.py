@@ -29,9 +29,13 @@ def test_running_fit_arguments():
 
 def test_losses_being_computed():
     model, seen = compiled(mlp()), []
-    model.weights[0].regularizer = lambda _: (
-        seen.append(keras_internals.losses_being_computed()) or 0
-    )
+
+    class Spy(keras.regularizers.Regularizer):
+        def __call__(self, x):
+            seen.append(keras_internals.losses_being_computed())
+            return 0.0
+
+    model.weights[0].regularizer = Spy()
     outputs = model(VAL[0])
     model.compute_loss(VAL[0], VAL[1], outputs)
     ((loss, y, y_pred),) = seen[-1]
