@@ -20,7 +20,11 @@ if __name__ == "__main__":
     path.parent.mkdir(exist_ok=True)
     model.save(path)
     np.savez(
-        path.with_suffix(".npz"), x, y, model.predict_on_batch(x), model.evaluate(x, y, 1, verbose=0)
+        path.with_suffix(".npz"),
+        x,
+        y,
+        model.predict_on_batch(x),
+        model.evaluate(x, y, 1, verbose=0),
     )
     # Callbacks and criteria are not part of a model file.
     names = [name for name in EXPORTS if name not in (*IN_MODELS, "Proximal")]

@@ -28,6 +28,29 @@ def evaluates_as_compiled(model: keras.Model) -> bool:
     return is_stock(type(model).compute_loss) or getattr(model, "evaluates_as_compiled", False)
 
 
+def by_output(model: keras.Model, outputs: Any, values: Any) -> list[Any]:
+    """Targets or losses in the order of the flattened outputs. As in `fit`, they may go by name."""
+    is_named = isinstance(outputs, dict)
+    names = sorted(outputs) if is_named else getattr(model, "output_names", None) or ()
+    if isinstance(values, dict) and values.keys() <= set(names):
+        values = [values.get(name) for name in names]
+    return keras.tree.flatten(values)
+
+
+def output_losses(model: keras.Model, outputs: Any) -> list[Any]:
+    """Each flattened output's loss, as a function or an object. None where it is not known."""
+    count, given = len(keras.tree.flatten(outputs)), getattr(model, "loss", None)
+    losses = by_output(model, outputs, given) if keras.tree.is_nested(given) else [given] * count
+    if len(losses) != count or not evaluates_as_compiled(model):
+        return [None] * count
+    return [None if _is_by_shape(loss) else keras.losses.get(loss) for loss in losses]
+
+
+def _is_by_shape(loss: Any) -> bool:
+    """Keras picks this cross-entropy once it has seen the targets."""
+    return str(loss).lower() in ("crossentropy", "ce")
+
+
 @dataclasses.dataclass(frozen=True)
 class CompiledLoss:
     kind: str
@@ -43,13 +66,17 @@ class CompiledLoss:
         is_custom = not evaluates_as_compiled(model)
         if len(losses) != 1 or losses[0] is None or is_custom:
             return None
-        if str(losses[0]).lower() in ("crossentropy", "ce"):
+        if _is_by_shape(losses[0]):
             loss = keras_internals.chosen_cross_entropy(model)
         else:
             loss = keras.losses.get(losses[0])
+        return None if keras_internals.has_loss_weights(model) else cls.of_object(loss)
+
+    @classmethod
+    def of_object(cls, loss: Any) -> "CompiledLoss | None":
         is_object = isinstance(loss, keras.losses.Loss)
         kind = next((name for key, name in _KINDS.items() if key in (loss, type(loss))), None)
-        if kind is None or keras_internals.has_loss_weights(model):
+        if kind is None:
             return None
         config = loss.get_config() if is_object else {}
         if config.get("axis", -1) != -1:

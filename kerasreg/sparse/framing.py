@@ -1,19 +1,28 @@
 """Puts a model between stock layers that scale a table's columns and blank some of them."""
 
 import dataclasses
+from typing import Any
 
 import keras
 import numpy as np
 
-from kerasreg._core.anatomy import has_graph, is_stock, kernels, walk
+from kerasreg._core.anatomy import children, has_graph, is_stock, walk
 from kerasreg._core.batches import Batch
-from kerasreg._core.compiled_loss import CompiledLoss
+from kerasreg._core.compiled_loss import by_output, output_losses
 from kerasreg._core.copying import Copier
 from kerasreg._core.keras_internals import compile_arguments
-from kerasreg.layers._parts.kinds import is_random
+from kerasreg._core.scopes import intercepted
+from kerasreg._core.tensors import widen
 
 # No scaled value lies further from zero, so that a nearly constant column is not blown up.
 _MOST_SPREADS = 10
+_TRIAL_ROWS = 8
+_DISTANCES = (
+    keras.losses.mean_squared_error,
+    keras.losses.mean_absolute_error,
+    keras.losses.huber,
+    keras.losses.log_cosh,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,24 +47,21 @@ def framed(model: keras.Model, train: Batch, support: np.ndarray) -> keras.Model
     """
     _check(model)
     inputs = keras.Input(train.x.shape[1:], name="columns")
-    try:
-        model(inputs)
-    except ValueError as error:
-        raise ValueError(
-            f"The model does not take the {inputs.shape[1]} columns of `x`."
-        ) from error
+    ends = _Ends(model, train.x)
     # An uncompiled copy goes inside, so that a saved file holds one optimizer.
-    copier = Copier()
-    inner, scale = copier(model), Scale.of(train.x)
-    if _starts_with_weights(model):
+    copier, scale = Copier(), Scale.of(train.x)
+    if ends.takes_columns_as_they_are():
         factor = support / np.where(scale.spread > 0, scale.spread, np.inf)
         offset = -scale.centre * factor
     else:
         factor, offset = support, scale.centre * ~support
-    outputs = inner(_rescaling(factor, offset, "chosen_columns")(inputs))
-    if _predicts_any_number(model):
-        targets = Scale.of(train.y)
-        outputs = _rescaling(targets.spread, targets.centre, "target_scale")(outputs)
+    outputs = copier(model)(_rescaling(factor, offset, "chosen_columns")(inputs))
+    flat = keras.tree.flatten(outputs)
+    for place, y in enumerate(by_output(model, outputs, train.y)):
+        if ends.predicts_any_number(place):
+            targets = Scale.of(y)
+            flat[place] = _rescaling(targets.spread, targets.centre, f"scale_{place}")(flat[place])
+    outputs = keras.tree.pack_sequence_as(outputs, flat)
     if isinstance(outputs, list | tuple) and has_graph(model):
         # Losses and targets may go by the outputs' names.
         pairs = zip(model.output_names, outputs)
@@ -79,30 +85,49 @@ def _rescaling(factor: np.ndarray, offset: np.ndarray, name: str) -> keras.Layer
     return keras.layers.Rescaling(factors, offsets, name=name, dtype=keras.config.floatx())
 
 
-def _layers(model: keras.Model) -> list[keras.Layer]:
-    """In the order they run. Empty where that is not known."""
-    parts = walk(model)
-    if not all(has_graph(part) for part in parts if isinstance(part, keras.Model)):
-        return []
-    return [x for x in parts if not isinstance(x, keras.Model | keras.layers.InputLayer)]
+class _Ends:
+    """How a model begins and ends, as seen in one pass. That suits subclassed models too."""
 
+    def __init__(self, model: keras.Model, x: np.ndarray) -> None:
+        # Clipped, so that half precision can hold it.
+        self._x = x[:_TRIAL_ROWS].clip(-100, 100)
+        self._calls: list[tuple[keras.Layer, Any, Any]] = []
+        try:
+            model(keras.ops.convert_to_tensor(self._x))  # This builds it.
+        except ValueError as error:
+            raise ValueError(f"The model does not take the {x.shape[1]} columns of `x`.") from error
+        with intercepted([part for part in walk(model) if not children(part)], self._record):
+            outputs = model(keras.ops.convert_to_tensor(self._x))
+        self._outputs, self._losses = keras.tree.flatten(outputs), output_losses(model, outputs)
 
-def _starts_with_weights(model: keras.Model) -> bool:
-    first = next((x for x in _layers(model) if kernels(x) or not is_random(x)), None)
-    is_dense = first is not None and any(isinstance(x, keras.layers.Dense) for x in walk(first))
-    return is_dense and not _has_operations(model)
+    def _record(self, layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        self._calls.append((layer, args[0] if args else None, result))
+        return result
 
-
-def _has_operations(model: keras.Model) -> bool:
-    """Arithmetic such as `x / 255`, which is not among the layers."""
-    graphs = (part for part in walk(model) if isinstance(part, keras.Function))
-    return any(not isinstance(op, keras.Layer) for graph in graphs for op in graph.operations)
-
-
-def _predicts_any_number(model: keras.Model) -> bool:
-    loss, layers = CompiledLoss.of(model), _layers(model)
-    if loss is None or loss.is_cross_entropy or not layers or _has_operations(model):
+    def takes_columns_as_they_are(self) -> bool:
+        """Whether the first thing that happens to them is a `Dense` or `BatchNormalization`."""
+        for layer, given, result in self._calls:
+            if isinstance(layer, keras.layers.Dense | keras.layers.BatchNormalization):
+                return _is_same(given, self._x)
+            if not _is_same(result, self._x):
+                return False
         return False
-    last = layers[-1]
-    is_linear = isinstance(last, keras.layers.Dense) and last.activation is keras.activations.linear
-    return is_linear and len(model.outputs) == 1 and len(model.outputs[0].shape) == 2
+
+    def predicts_any_number(self, place: int) -> bool:
+        """Whether this output comes straight from a linear `Dense`, and is scored by distance."""
+        loss, output = self._losses[place], self._outputs[place]
+        is_distance = getattr(loss, "fn", loss) in _DISTANCES and len(output.shape) == 2
+        return is_distance and any(
+            isinstance(layer, keras.layers.Dense)
+            and layer.activation is keras.activations.linear
+            and _is_same(result, output)
+            for layer, _, result in self._calls
+        )
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if not keras.ops.is_tensor(first) or tuple(first.shape) != tuple(second.shape):
+        return False
+    first, second = (keras.ops.convert_to_numpy(widen(x)) for x in (first, second))
+    return bool(np.allclose(first, second, rtol=1e-2, atol=1e-6))

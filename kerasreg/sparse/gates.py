@@ -80,7 +80,7 @@ class Gated(keras.Model):
         lasso = ops.multiply(self.strength, ops.sum(prices * ops.relu(self.gates)))
         weights = filter(is_kernel, self.model.trainable_weights)
         decay = _DECAY / 2 * sum(ops.sum(ops.square(kernel)) for kernel in weights)
-        return loss + self._unit * self._is_learning() * (lasso + decay)
+        return loss / self._unit + self._is_learning() * (lasso + decay)
 
     # The model's own metrics would only cost time.
     def compute_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:

@@ -29,7 +29,7 @@ class Path:
     def __init__(
         self, model: keras.Model, columns: Columns, train: Batch, validation: Batch, seed: int
     ) -> None:
-        self._train, self._validation = train, validation
+        self._train, self.validation = train, validation
         self._rng = np.random.default_rng(seed)
         self._batch_size = min(int(np.clip(train.size // 10, 32, 256)), train.size)
         self._steps = int(np.clip(train.size // self._batch_size, 10, 40))
@@ -70,15 +70,15 @@ class Path:
         losses, best_weights = [], []
         for finished in range(_MOST_ROUNDS):
             self._train_round()
-            losses.append(np.nan_to_num(self._loss(self._validation), nan=np.inf))
+            losses.append(np.nan_to_num(self._loss(self.validation), nan=np.inf))
             best = int(np.argmin(losses))
             if best == finished:
                 best_weights = gated.get_weights()
             elif finished - best >= _PATIENCE:
                 break
         gated.set_weights(best_weights)
-        count = min(_PARTS, self._validation.size)
-        parts = (self._validation.take(slice(first, None, count)) for first in range(count))
+        count = min(_PARTS, self.validation.size)
+        parts = (self.validation.take(slice(first, None, count)) for first in range(count))
         return np.array([self._loss(part) for part in parts])
 
     def _blind_loss(self, model: keras.Model, scale: Scale) -> float:

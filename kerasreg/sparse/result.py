@@ -48,7 +48,7 @@ class FeatureSelection:
         kept = int(self.support.sum())
         ax.plot(list(self.losses), list(self.losses.values()), "o-", label="validation loss")
         ax.axvline(kept, color="grey", linestyle="--", label=f"chosen ({kept})")
-        ax.set(xscale="log", xlabel="Number of columns, best first", ylabel="Validation loss")
+        ax.set(xscale="log", xlabel="Number of columns (log scale)", ylabel="Validation loss")
         ticker = checks.import_extra("matplotlib.ticker", "plot")
         ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         ax.xaxis.set_major_formatter("{x:g}")

@@ -89,7 +89,10 @@ def _table(argument: str, columns: Columns, parts: Any) -> Batch:
         raise ValueError(f"`{argument}` must be a table with its targets, as arrays or frames.")
     batch = as_batch(argument, (columns.read(argument, parts[0]), *parts[1:]))
     if not (is_numeric(batch) and is_finite(batch)):
-        raise ValueError(f"The targets and weights of `{argument}` must be finite numbers.")
+        raise ValueError(
+            f"The targets and weights that go with `{argument}` must be finite numbers. Number "
+            "the classes first if they are strings."
+        )
     return batch.for_keras()
 
 
@@ -126,7 +129,7 @@ def _search(
             print(f"The best {width}: validation loss {losses[width]:.4g}", flush=True)
         return parts
 
-    size = choose_size(count, score)
+    size = choose_size(count, score, path.validation.size)
     ranking = np.argsort(order)[columns.group_of] + 1
     return ranking, ranking <= size, dict(sorted(losses.items()))
 

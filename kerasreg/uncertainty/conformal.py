@@ -35,7 +35,8 @@ class Conformal:
             return cls(known, _one_hot(targets.reshape(shape[:-1]), shape[-1]))
         raise ValueError(
             f"The targets in `calibration_data` have shape {targets.shape}, which does not fit "
-            f"the model's outputs, of shape {shape}."
+            f"the model's outputs, of shape {shape}. If those are logits, compile the model with "
+            "its cross-entropy."
         )
 
     def interval(self, new: Summary, coverage: float) -> tuple[np.ndarray, np.ndarray]:

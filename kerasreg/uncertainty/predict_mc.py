@@ -16,6 +16,7 @@ from kerasreg._core.batches import (
     suggest_batch_size,
     to_numpy,
 )
+from kerasreg._core.compiled_loss import by_output
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.scopes import preserved_generators
 from kerasreg.callbacks.scoring.examples import Examples, Reading
@@ -117,7 +118,7 @@ def _calibrate(
     means, targets = [], []
     for x, y in _labelled_batches(data):
         means.append(_mean_terms(model, sampler, x, batch_size))
-        targets.append(_by_output(model, sampler.structure, y))
+        targets.append(_targets(model, sampler.structure, y))
     means, targets = (
         keras.tree.map_structure(lambda *parts: np.concatenate(parts), *batches)
         for batches in (means, targets)
@@ -140,12 +141,8 @@ def _labelled_batches(data: Any) -> Iterator[tuple[Any, Any]]:
         yield batch.x, batch.y
 
 
-def _by_output(model: keras.Model, structure: Any, y: Any) -> list[np.ndarray]:
-    """The targets in the order of the flattened outputs. As in `fit`, they may go by name."""
-    names = getattr(model, "output_names", None) or ()
-    if isinstance(y, dict) and not isinstance(structure, dict) and y.keys() == set(names):
-        y = [y[name] for name in names]
-    targets = keras.tree.flatten(y)
+def _targets(model: keras.Model, structure: Any, y: Any) -> list[np.ndarray]:
+    targets = [part for part in by_output(model, structure, y) if part is not None]
     if len(targets) != len(keras.tree.flatten(structure)):
         raise ValueError("`calibration_data` must have targets for each of the model's outputs.")
     return targets

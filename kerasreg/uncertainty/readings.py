@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from kerasreg._core.anatomy import walk
-from kerasreg._core.compiled_loss import CompiledLoss
+from kerasreg._core.compiled_loss import CompiledLoss, output_losses
 from kerasreg._core.graph import Graph
 from kerasreg._core.tensors import Tensor
 
@@ -50,7 +50,10 @@ def readings(model: keras.Model, graph: Graph | None) -> Mapping[int, Reading]:
         for index, output in enumerate(outputs):
             if ends_in_sigmoid is keras.activations.sigmoid and output is node.outputs[0]:
                 found[index] = Reading(binary=True)
-    loss = CompiledLoss.of(model)
-    if loss is not None and len(outputs) <= 1:
-        found[0] = Reading(binary=loss.kind == "binary", loss=loss)
+    losses = [CompiledLoss.of(model)]
+    if graph and len(outputs) > 1:
+        losses = list(map(CompiledLoss.of_object, output_losses(model, graph.outputs)))
+    for index, loss in enumerate(losses):
+        if loss is not None:
+            found[index] = Reading(binary=loss.kind == "binary", loss=loss)
     return found

@@ -81,9 +81,12 @@ def test_label_sets_of_sigmoids(labels):
 def test_a_regression_and_a_classifier_in_one_model():
     inputs = keras.Input((3,))
     hidden = kl.Dropout(0.2)(inputs)
-    outputs = [kl.Dense(1, name="size")(hidden), kl.Dense(3, "softmax", name="kind")(hidden)]
+    outputs = [kl.Dense(1, name="size")(hidden), kl.Dense(3, name="kind")(hidden)]
+    model = keras.Model(inputs, outputs)
+    cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(loss={"kind": cross_entropy, "size": "mse"})
     x, size, kind = normal(900, 3), 9 * normal(900, 1, seed=1), np.arange(900) % 3
-    result = sample(keras.Model(inputs, outputs), x, (x, {"kind": kind, "size": size}))
+    result = sample(model, x, (x, {"kind": kind, "size": size}))
     (low, no_low), (high, _) = result.interval(0.8)
     no_sets, sets = result.label_sets(0.8)
     assert no_low is None and no_sets is None

@@ -69,7 +69,8 @@ def _common_count(layer: keras.Layer, parts: list[tuple[Any, Any, Any]]) -> int:
         raise _cannot_count(
             layer,
             f"the model's outputs hold different numbers of them, {sorted(counts)}",
-            f"`targets={max(counts)}`, and weigh the outputs with `loss_weights`",
+            f"`targets={max(counts)}`, and give each output `loss_weights` of its number of "
+            f"targets over {max(counts)}",
         )
     return counts.pop()
 
