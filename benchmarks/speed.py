@@ -15,7 +15,9 @@ GROUPS = [
     "layers",
     "recurrent",
     "optimizer",
+    "remedies",
     "monte_carlo",
+    "intervals",
     "tools",
     "scaling",
 ]

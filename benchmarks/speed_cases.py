@@ -70,9 +70,13 @@ def epoch_clock(marks: list[float]) -> keras.callbacks.Callback:
 def compare(
     label: str, shape: tuple[int, ...], batch: int, steps: int, makers: dict[str, Make]
 ) -> None:
-    """Ratios to the first maker through `fit`, `predict` and a direct training call."""
     models = {name: network(shape, make()) for name, make in makers.items()}
-    x = data(batch * steps, shape)[0]
+    compare_models(label, models, batch, steps)
+
+
+def compare_models(label: str, models: dict[str, keras.Model], batch: int, steps: int) -> None:
+    """Ratios to the first model through `fit`, `predict` and a direct training call."""
+    x = data(batch * steps, next(iter(models.values())).input_shape[1:])[0]
     tensor = ops.convert_to_tensor(x[:batch])
 
     def call(model: keras.Model) -> None:
@@ -103,14 +107,14 @@ def headline() -> None:
         "Dense": relus(800, 800),
         "example, 0.5": dropconnects(800),
         "example, 0.3": dropconnects(800, 0.3),
+        "example, 0.2": dropconnects(800, 0.2),
         "example, 0.1": dropconnects(800, 0.1),
-        "batch, 0.5": dropconnects(800, sampling="batch"),
         "batch, 0.3": dropconnects(800, 0.3, sampling="batch"),
         "gaussian": dropconnects(800, sampling="gaussian"),
     }
-    taken = step_seconds({name: mlp(784, hidden, 10) for name, hidden in variants.items()}, 128, 50)
+    taken = step_seconds({name: mlp(784, hidden, 10) for name, hidden in variants.items()}, 128, 25)
     literal = mlp(784, [LiteralDropConnect(800, "relu") for _ in range(2)], 10)
-    taken |= step_seconds({"literal mask": literal}, 128, 2)
+    taken |= step_seconds({"literal mask": literal}, 128, 1, rounds=3)
     header("784-800-800-10, batch 128", "ms a step", "x Dense", "Faster than literal")
     for name, step in taken.items():
         row(
@@ -123,15 +127,11 @@ def headline() -> None:
 
 def widths() -> None:
     ratio_header()
-    for width, steps in ((64, 200), (1024, 12), (4096, 1)):
+    for width, steps in ((64, 100), (256, 40), (2048, 2)):
         makers = {
             "Dense": partial(relus, width, width),
-            "example 0.5": partial(dropconnects, width),
             "example 0.3": partial(dropconnects, width, 0.3),
-            "batch 0.5": partial(dropconnects, width, sampling="batch"),
-            "gaussian sampling and inference": partial(
-                dropconnects, width, sampling="gaussian", inference="gaussian"
-            ),
+            "example 0.1": partial(dropconnects, width, 0.1),
         }
         compare(f"{width} wide", (width,), 128, steps, makers)
 
@@ -232,6 +232,34 @@ def optimizer() -> None:
                 f"{1000 * plain:.1f}",
                 f"{proximal / plain:.2f}",
             )
+
+
+def remedies() -> None:
+    ratio_header()
+    for label, width, batch, steps in (("small", 128, 32, 100), ("large", 512, 256, 4)):
+        plain = partial(network, (width,))
+        models = {"the plain model": plain(relus(width, width))}
+        for arguments in ({"ensemble": 16}, {"feature_penalty": 1e-3}):
+            models[next(iter(arguments))] = kerasreg.regularize(
+                models["the plain model"], **arguments
+            )
+        models["recipe"] = plain(relus(width, width))
+        with kerasreg.recipe(models["recipe"], dropout=0.2, mixup=0.2, verbose=0):
+            compare_models(label, models, batch, steps)
+
+
+def intervals() -> None:
+    header("Rows, and as many to calibrate", "`predict_mc`, ms", "With label sets")
+    model = network((784,), [*relus(256), kl.Dropout(0.3)])
+    for rows in (32, 2000):
+        x, y = data(rows, (784,))
+        sample = partial(kerasreg.predict_mc, model, x, verbose=0)
+
+        def with_sets(sample: Any = sample, known: Any = (x, y)) -> None:
+            sample(calibration_data=known).label_sets(0.9)
+
+        plain, ours = seconds({"plain": sample, "sets": with_sets}, rounds=3).values()
+        row(rows, f"{1000 * plain:.0f}", f"{ours / plain:.1f}x")
 
 
 def monte_carlo() -> None:

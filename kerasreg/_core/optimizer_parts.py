@@ -76,3 +76,14 @@ def scaled_like(optimizer: Any, inner: Any) -> Any:
     with shadowed(optimizer.inner_optimizer, get_config=dict):
         config = optimizer.get_config()
     return type(optimizer)(**{**config, "inner_optimizer": inner})
+
+
+def constant_rate(model: keras.Model) -> float | None:
+    """None where there is no one rate: no optimizer, several of them, or a schedule."""
+    optimizer: Any = getattr(model, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if optimizer is None or is_multi(optimizer):
+        return None
+    # Keras hands out a constant rate as its variable, and a schedule's as a tensor.
+    rate = optimizer.learning_rate
+    return float(f"{float(rate.numpy()):.6g}") if isinstance(rate, keras.Variable) else None

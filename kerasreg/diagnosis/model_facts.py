@@ -46,7 +46,7 @@ def describe(model: keras.Model, inputs: Any = None) -> ModelFacts:
         **vars(kind),
         is_noisy=kind.augments or any(map(is_random, parts)) or bool(hooks and hooks.adds_noise),
         has_recipe=hooks is not None,
-        ensemble=ensemble_arguments(model),
+        ensemble=ensemble_arguments(model, kind),
         widest=max(hidden_widths, key=lambda pair: pair[1], default=None),
         ramp_end=max((math.ceil(p.ramp_epochs) for p in ramping_layers(model)), default=0),
         faults=faults,

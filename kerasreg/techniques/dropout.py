@@ -137,6 +137,8 @@ class Dropout(Technique):
 
     @staticmethod
     def advise(profile: Profile) -> list[str]:
+        if profile.learns_photographs and profile.has_hidden_layer and not profile.dropout:
+            return ["dropout=0.1"]
         is_used_up = profile.dropout >= _HIGHEST_RATE
         if not profile.has_hidden_layer or profile.image_channels == 3 or is_used_up:
             return []

@@ -1,26 +1,14 @@
 """The optimizer's learning rate. Averaged weights and ensembles do best at a higher one."""
 
 import dataclasses
-from typing import Any
 
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.optimizer_parts import is_multi
+from kerasreg._core.optimizer_parts import constant_rate
 from kerasreg.techniques.edits import Edits
 from kerasreg.techniques.target import Target, no_place
 from kerasreg.techniques.technique import Technique
-
-
-def constant_rate(model: keras.Model) -> float | None:
-    """None where there is no one rate: no optimizer, several of them, or a schedule."""
-    optimizer: Any = getattr(model, "optimizer", None)
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if optimizer is None or is_multi(optimizer):
-        return None
-    # Keras hands out a constant rate as its variable, and a schedule's as a tensor.
-    rate = optimizer.learning_rate
-    return float(f"{float(rate.numpy()):.6g}") if isinstance(rate, keras.Variable) else None
 
 
 def set_rate(model: keras.Model, rate: float) -> None:

@@ -95,11 +95,7 @@ class Mixing(Technique):
 
     @staticmethod
     def advise(profile: Profile) -> list[str]:
-        return (
-            ["mixup=0.4", "cutmix=1.0"]
-            if profile.image_channels == 3 and not profile.has_base
-            else []
-        )
+        return ["mixup=0.4", "cutmix=1.0"] if profile.learns_photographs else []
 
 
 def _dense(x: Any) -> Tensor:

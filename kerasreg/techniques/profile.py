@@ -7,6 +7,7 @@ import keras
 from kerasreg._core.anatomy import children, is_kernel, kernels, walk
 from kerasreg._core.graph import input_specs
 from kerasreg._core.keras_internals import is_keras_subclass, seed_generators
+from kerasreg._core.optimizer_parts import constant_rate
 from kerasreg.layers._parts.kinds import DROPCONNECTS, dropout_rates, is_random
 from kerasreg.layers._parts.layer_penalty import LayerPenalty
 from kerasreg.techniques.flow import Flow, follow, is_block
@@ -31,6 +32,13 @@ class Profile:
     image_channels: int = 0
     augments: bool = False
     has_base: bool = False
+    # The learning rate, if the optimizer is Adam and the rate is constant.
+    adam_rate: float | None = None
+
+    @property
+    def learns_photographs(self) -> bool:
+        """Whether it learns from colour images, from the start."""
+        return self.image_channels == 3 and not self.has_base
 
 
 def profile(model: keras.Model, example: object = None) -> Profile:
@@ -44,6 +52,7 @@ def profile(model: keras.Model, example: object = None) -> Profile:
         # Not every model can be traced from shapes alone, and a hint must never end a run.
         flow = None
     is_frozen = any(is_kernel(weight) for weight in model.non_trainable_weights)
+    is_adam = isinstance(getattr(model, "optimizer", None), keras.optimizers.Adam)
     return Profile(
         has_hidden_layer=bool(hidden_layers(flow)) if flow else len(weighted) > 1,
         dropout=max((rate for p in parts for rate in dropout_rates(p).values()), default=0.0),
@@ -54,6 +63,7 @@ def profile(model: keras.Model, example: object = None) -> Profile:
         image_channels=_image_channels(flow) if flow else 0,
         augments=any(map(_is_augmentation, parts)),
         has_base=is_frozen or len(weighted) >= _LAYERS_OF_A_BASE,
+        adam_rate=constant_rate(model) if is_adam else None,
     )
 
 

@@ -3,14 +3,14 @@
 import keras
 
 from kerasreg._core.anatomy import has_graph, is_stock, kernels
-from kerasreg.techniques.learning_rate import constant_rate
+from kerasreg.techniques.profile import Profile
 
 _ARGUMENTS = "ensemble=16, dropout=0.1, feature_penalty=1e-3"
 # Three times Adam's default. A rate that the user has chosen is left alone.
 _DEFAULT_RATE, _ADVISED_RATE = 1e-3, "learning_rate=3e-3"
 
 
-def ensemble_arguments(model: keras.Model) -> str | None:
+def ensemble_arguments(model: keras.Model, profile: Profile) -> str | None:
     """Arguments for `regularize`, as code. None for any other kind of model."""
     if not (is_stock(type(model)) and has_graph(model) and all(map(_is_columns, model.inputs))):
         return None
@@ -18,9 +18,7 @@ def ensemble_arguments(model: keras.Model) -> str | None:
     dense = [layer for layer in weighted if type(layer) is not keras.layers.Embedding]
     if len(dense) < 2 or not all(map(_is_plain_dense, dense)):
         return None
-    is_adam = isinstance(getattr(model, "optimizer", None), keras.optimizers.Adam)
-    has_default_rate = is_adam and constant_rate(model) == _DEFAULT_RATE
-    return f"{_ARGUMENTS}, {_ADVISED_RATE}" if has_default_rate else _ARGUMENTS
+    return f"{_ARGUMENTS}, {_ADVISED_RATE}" if profile.adam_rate == _DEFAULT_RATE else _ARGUMENTS
 
 
 def _is_columns(x: keras.KerasTensor) -> bool:

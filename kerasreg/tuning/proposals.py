@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from kerasreg._core.anatomy import walk
+from kerasreg._core.optimizer_parts import constant_rate
 from kerasreg.layers.member_dense import MemberDense
 from kerasreg.optimizers import Proximal
 from kerasreg.surgery.regularize import regularize
@@ -17,7 +18,6 @@ from kerasreg.techniques.catalogue import TECHNIQUES
 from kerasreg.techniques.dropconnect import DropConnect
 from kerasreg.techniques.edits import CannotCopy
 from kerasreg.techniques.feature_penalty import FeaturePenalty
-from kerasreg.techniques.learning_rate import constant_rate
 from kerasreg.techniques.penalty import Penalty
 from kerasreg.techniques.profile import Profile
 from kerasreg.techniques.target import NothingToRegularize

@@ -55,6 +55,16 @@ def test_the_advice_fits_the_model(shape, hidden, present, absent):
         pass
 
 
+@pytest.mark.parametrize(("optimizer", "decays"), [("adam", True), ("sgd", False)])
+def test_weight_decay_is_advised_only_where_its_strength_is_known(optimizer, decays):
+    model = keras.Sequential([keras.Input((4, 4, 3)), *pooled(kl.Conv2D(2, 2)), kl.Dense(2)])
+    model.compile(optimizer, "mse")
+    call, block = advised(model)
+    assert ("weight_decay=0.1" in call) == decays
+    with block:
+        pass
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("build", SETUPS.values())
 def test_the_advice_trains_each_real_set_up(build):
