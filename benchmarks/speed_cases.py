@@ -127,7 +127,7 @@ def headline() -> None:
 
 def widths() -> None:
     ratio_header()
-    for width, steps in ((64, 100), (256, 40), (2048, 2)):
+    for width, steps in ((64, 100), (512, 20), (2048, 2)):
         makers = {
             "Dense": partial(relus, width, width),
             "example 0.3": partial(dropconnects, width, 0.3),

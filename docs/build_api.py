@@ -36,7 +36,7 @@ def entry(name: str, item: Any) -> str:
     is_result = dataclasses.is_dataclass(item) and not name.startswith("criteria.")
     parts = [f"## {name}", *([] if is_result else [f"`kerasreg.{name}{signature(item)}`"])]
     parts.append(markdown(inspect.getdoc(item) or ""))
-    for method in ("restore", "plot", "to_dict"):
+    for method in ("restore", "plot", "to_dict", "interval", "label_sets"):
         if method in vars(item):
             function = getattr(item, method)
             parts.append(f"`.{method}{signature(function)}`: {inspect.getdoc(function)}")

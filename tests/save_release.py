@@ -9,23 +9,32 @@ from support import ROOT, normal
 
 import kerasreg
 
-if __name__ == "__main__":
-    path = ROOT / "tests/saved" / f"{kerasreg.__version__}.keras"
+
+def save(model, x, y, name):
+    path = ROOT / "tests/saved" / f"{name}.keras"
     if path.exists():
         raise SystemExit(f"{path.name} exists, and a released file must not change.")
-    keras.utils.set_random_seed(0)
-    x, y = normal(4, *INPUT_SHAPE), normal(4, 2, seed=1)
-    model = model_with(IN_MODELS)
     model.fit(x, y, epochs=2, verbose=0)
-    path.parent.mkdir(exist_ok=True)
     model.save(path)
-    np.savez(
-        path.with_suffix(".npz"),
-        x,
-        y,
-        model.predict_on_batch(x),
-        model.evaluate(x, y, 1, verbose=0),
-    )
+    loss = model.evaluate(x, y, batch_size=1, verbose=0)
+    np.savez(path.with_suffix(".npz"), x, y, model.predict_on_batch(x), loss)
+    return path
+
+
+def ensemble():
+    """The objects that only `regularize` makes."""
+    stack = [keras.Input((3,)), keras.layers.Dense(4, "relu"), keras.layers.Dense(2)]
+    model = keras.Sequential(stack)
+    model.compile("adam", "mse")
+    options = {"dropout": 0.1, "l2": 0.1, "feature_penalty": 0.1, "weight_decay": 0.1}
+    return kerasreg.regularize(model, ensemble=3, **options)
+
+
+if __name__ == "__main__":
+    keras.utils.set_random_seed(0)
+    version, y = kerasreg.__version__, normal(4, 2, seed=1)
+    path = save(model_with(IN_MODELS), normal(4, *INPUT_SHAPE), y, version)
+    save(ensemble(), normal(4, 3), y, f"{version}-ensemble")
     # Callbacks and criteria are not part of a model file.
     names = [name for name in EXPORTS if name not in (*IN_MODELS, "Proximal")]
     configs = [keras.saving.serialize_keras_object(make(name)) for name in names]

@@ -174,7 +174,12 @@ def test_models_saved_by_releases_still_load(path):
     # Only from 3.14 does Keras divide an activity penalty by the batch size.
     np.testing.assert_allclose(model.evaluate(x, y, batch_size=1, verbose=0), loss, rtol=1e-4)
     assert int(model.optimizer.iterations.numpy()) == 2
-    configs = json.loads(path.with_suffix(".json").read_text())
-    for config in configs:
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "tests/saved").glob("*.json")), ids=lambda p: p.stem
+)
+def test_configs_saved_by_releases_still_load(path):
+    for config in json.loads(path.read_text()):
         restored = keras.saving.deserialize_keras_object(config)
         assert config["config"].items() <= comparable(restored)["config"].items()

@@ -16,6 +16,12 @@ MODES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def large_from_256(monkeypatch):
+    """Lets smaller, quicker kernels take the path of large ones."""
+    monkeypatch.setattr("kerasreg.layers._parts.weight_masks._LARGE_SIDE", 256)
+
+
 def layer_with(kernel, bias=None, **options):
     layer = DropConnectDense(kernel.shape[1], use_bias=bias is not None, seed=1, **options)
     layer.build((None, kernel.shape[0]))

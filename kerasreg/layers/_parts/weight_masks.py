@@ -23,9 +23,9 @@ MAX_PHASES = 6
 _PLACE_BITS = 15
 _PLACES = 2**_PLACE_BITS
 # With fewer inputs or units, sorting the examples costs more than it saves.
-_LARGE_SIDE = 256
-# Enough blocks to give an example this many masks to draw from, at each step.
-_FEWEST_MASKS = 200
+_LARGE_SIDE = 512
+# An example has `phases ** _BLOCKS` masks to draw from at each step. More blocks are slower.
+_BLOCKS = 4
 
 
 def mask_correlation(rate: float, phases: int) -> float:
@@ -98,20 +98,25 @@ def _product_by_blocks(
     layer: RandomLayer, x: Tensor, kernel: Tensor, rate: float, phases: int
 ) -> Tensor:
     """For each block of inputs, shuffles the examples and deals them evenly to the phases."""
-    blocks = math.ceil(math.log(_FEWEST_MASKS, phases))
-    cuts = [kernel.shape[0] * block // blocks for block in range(1, blocks)]
+    cuts = [kernel.shape[0] * block // _BLOCKS for block in range(1, _BLOCKS)]
     dtype, examples = keras.backend.standardize_dtype(x.dtype), ops.shape(x)[0]
     hand = (examples + phases - 1) // phases
-    shuffles = ops.argsort(layer.uniform((blocks, phases * hand)), axis=1)
+    shuffles = ops.argsort(layer.uniform((_BLOCKS, phases * hand)), axis=1)
     # The last example fills up the hands, and those copies are left behind on the way back.
-    hands = ops.reshape(ops.minimum(shuffles, examples - 1), (blocks, phases, hand))
-    way_back = ops.argsort(shuffles, axis=1)[:, :examples]
+    hands = ops.reshape(ops.minimum(shuffles, examples - 1), (_BLOCKS, phases, hand))
+    ways_back = ops.argsort(shuffles, axis=1)[:, :examples]
+    shape = (phases * hand, *[ops.shape(x)[axis] for axis in range(1, len(x.shape) - 1)])
     total = 0.0
-    for block, (inputs, weights) in enumerate(zip(ops.split(x, cuts, -1), ops.split(kernel, cuts))):
-        dealt = ops.unstack(ops.take(inputs, hands[block], axis=0), phases)
+    for inputs, weights, dealt, way_back in zip(
+        ops.split(x, cuts, axis=-1),
+        ops.split(kernel, cuts),
+        ops.unstack(hands, _BLOCKS),
+        ops.unstack(ways_back, _BLOCKS),
+    ):
         masks = phase_masks(layer, tuple(weights.shape), rate, phases, dtype)
-        products = [ops.matmul(rows, weights * mask) for rows, mask in zip(dealt, masks)]
-        total += ops.take(ops.concatenate(products), way_back[block], axis=0)
+        rows = ops.reshape(ops.take(inputs, dealt, axis=0), (phases, -1, weights.shape[0]))
+        products = ops.matmul(rows, ops.stack([weights * mask for mask in masks]))
+        total += ops.take(ops.reshape(products, (*shape, kernel.shape[1])), way_back, axis=0)
     return total
 
 
