@@ -124,9 +124,8 @@ def test_mixed_precision(policy):
     assert all(np.isfinite(w).all() for w in model.get_weights())
 
 
-@pytest.mark.parametrize(
-    "jit", [False, pytest.param(True, marks=[pytest.mark.slow] * (BACKEND == "torch"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("jit", [False, True])
 def test_training_with_an_unknown_batch_size(jit):
     import tensorflow as tf
 
@@ -138,10 +137,8 @@ def test_training_with_an_unknown_batch_size(jit):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize(
-    "backend",
-    [pytest.param(b, marks=[pytest.mark.slow] * (b != BACKEND)) for b in INSTALLED_BACKENDS],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", INSTALLED_BACKENDS)
 def test_a_saved_model_loads_in_a_fresh_process(backend, tmp_path):
     model = model_with(IN_MODELS)
     model.fit(X, Y, epochs=2, verbose=0)

@@ -14,7 +14,14 @@ def snippets(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[] if page.stem == "README" else pytest.mark.slow)
+        for page in PAGES
+        if snippets(page)
+    ],
+)
 def test_snippets_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     tune = kerasreg.tune

@@ -20,6 +20,7 @@ def everything(**options):
     return model, model.predict_on_batch(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [None, 16])
 def test_saved_model(samples, tmp_path):
     import tensorflow as tf

@@ -86,6 +86,7 @@ def test_without_tensorflow(backend, tmp_path):
     assert "kept [0]" in python("-c", WITHOUT_TENSORFLOW, cwd=tmp_path, KERAS_BACKEND=backend)
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_heavy_beyond_keras():
     script = """
 import sys, keras

@@ -121,6 +121,7 @@ HEADS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", HEADS)
 def test_calibration_is_exact_with_sample_weights(head):
     build, loss, encode = HEADS[head]
@@ -236,6 +237,7 @@ def test_another_monitor_chooses_by_that_metric():
     assert history["val_loss"] == pytest.approx(history["val_data_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_training_is_bit_identical():
     runs = []
     for attached in (False, True):

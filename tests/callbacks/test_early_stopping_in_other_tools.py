@@ -49,6 +49,7 @@ def test_in_a_pipeline():
     assert set(fitted.predict(50 + 9 * X)) == {"a", "b", "c"}
 
 
+@pytest.mark.slow
 def test_under_a_grid_search_the_arguments_go_to_fit():
     stop, arguments = fit_arguments()
     # If this starts to fail, Keras keeps them, and the manual's detour is no longer needed.
@@ -60,6 +61,7 @@ def test_under_a_grid_search_the_arguments_go_to_fit():
     assert stop.temperature != 1
 
 
+@pytest.mark.slow
 def test_in_keras_tuner(tmp_path):
     keras_tuner = pytest.importorskip("keras_tuner")
 

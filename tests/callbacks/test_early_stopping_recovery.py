@@ -65,6 +65,7 @@ def uninterrupted():
     return model.get_weights(), stop.best_epoch, stop.stopped_epoch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "order", ["backup stop crash", "backup crash stop", "stop crash backup", "at the stop"]
 )

@@ -41,6 +41,7 @@ def check_beside_keras(case, stop):
     assert (stop.best - theirs) * (1 if mode == "min" else -1) <= case.noise * theirs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", SETUPS.values())
 def test_it_agrees_with_evaluate_and_is_no_worse_than_keras(build):
     case = build()

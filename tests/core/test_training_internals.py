@@ -33,7 +33,7 @@ def test_losses_being_computed():
     class Spy(keras.regularizers.Regularizer):
         def __call__(self, x):
             seen.append(keras_internals.losses_being_computed())
-            return 0.0
+            return keras.ops.zeros(())
 
     model.weights[0].regularizer = Spy()
     outputs = model(VAL[0])

@@ -87,6 +87,7 @@ def test_a_large_kernel_keeps_each_example_with_its_own_mask():
     np.testing.assert_allclose(gradient, x.T @ mask / 0.7, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", [False] if BACKEND == "torch" else [False, True])
 def test_a_large_kernel_trains_on_uneven_batches(jit):
     layer = DropConnectDense(256, 0.2, dtype="mixed_bfloat16")

@@ -227,6 +227,7 @@ def test_mistakes_are_errors():
             regularize(classifier(), **{name: bad})
 
 
+@pytest.mark.slow
 def test_a_stripped_model_loads_without_kerasreg(tmp_path):
     from exports import IN_MODELS, INPUT_SHAPE, make
 
