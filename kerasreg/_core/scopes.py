@@ -21,7 +21,9 @@ def all_variables(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer.variables, *layer.metrics_variables, *recurrent_states(layer)]
 
 
-def stateless(variables: list[keras.Variable], values: Mapping[int, Tensor] | None = None) -> Any:
+def discarding_updates(
+    variables: list[keras.Variable], values: Mapping[int, Tensor] | None = None
+) -> Any:
     """A scope that collects losses and state updates instead of applying them.
 
     `values` stands in for variables, keyed by `id`. All others are mapped to themselves,
@@ -31,16 +33,13 @@ def stateless(variables: list[keras.Variable], values: Mapping[int, Tensor] | No
     return keras.StatelessScope([(v, values.get(id(v), v)) for v in variables], collect_losses=True)
 
 
-def isolated(layer: keras.Layer, values: Mapping[int, Tensor] | None = None) -> Any:
-    """A `stateless` scope over all that `layer` holds."""
-    return stateless(all_variables(layer), values)
-
-
 @contextlib.contextmanager
-def substituted(layer: keras.Layer, values: Mapping[int, Tensor] | None = None) -> Iterator[Any]:
-    """Like `isolated`, but updates to seeds, moving statistics and RNN state are kept."""
+def keeping_updates(
+    layer: keras.Layer, values: Mapping[int, Tensor] | None = None
+) -> Iterator[Any]:
+    """`values` stands in for variables too, but seeds, moving statistics and RNN state move on."""
     variables = all_variables(layer)
-    with stateless(variables, values) as scope:
+    with discarding_updates(variables, values) as scope:
         before = [scope.get_current_value(v) for v in variables]
         yield scope
     for variable, old in zip(variables, before):

@@ -26,7 +26,7 @@ class WeightSparsity:
         zeros: How many entries are exactly zero.
         dead_inputs: Indices of the input features or channels whose weights are all zero. None
             where the layout does not say which axis they are, as in attention.
-        dead_units: Likewise for units or filters.
+        dead_units: Indices of the units or filters whose weights are all zero, or None.
     """
 
     path: str

@@ -9,7 +9,12 @@ from keras import ops
 from kerasreg._core.anatomy import takes_training, walk
 from kerasreg._core.graph import input_specs
 from kerasreg._core.keras_internals import own_call_context, seed_generators
-from kerasreg._core.scopes import all_variables, intercepted, preserved_generators, stateless
+from kerasreg._core.scopes import (
+    all_variables,
+    discarding_updates,
+    intercepted,
+    preserved_generators,
+)
 from kerasreg.layers._parts.wrapper import nesting
 from kerasreg.techniques.edits import CannotCopy
 
@@ -43,7 +48,11 @@ class Proof:
         torch_seed: int = 0,
     ) -> list[Any]:
         variables = [*all_variables(self._model), *all_variables(model)]
-        with own_call_context(), preserved_generators(torch_seed), stateless(variables, values):
+        with (
+            own_call_context(),
+            preserved_generators(torch_seed),
+            discarding_updates(variables, values),
+        ):
             outputs = keras.tree.flatten(model(batch, training=training))
             return [ops.convert_to_numpy(y) for y in outputs if y is not None]
 

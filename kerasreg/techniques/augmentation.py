@@ -12,7 +12,7 @@ from kerasreg._core.anatomy import takes_training, walk
 from kerasreg._core.copying import duplicate
 from kerasreg._core.keras_internals import own_call_context, seed_generators
 from kerasreg._core.replicas import eagerly
-from kerasreg._core.scopes import all_variables, preserved_generators, stateless
+from kerasreg._core.scopes import all_variables, discarding_updates, preserved_generators
 from kerasreg._core.tensors import Tensor
 from kerasreg.techniques.edits import CannotCopy, Edits, was_added
 from kerasreg.techniques.flow import units
@@ -120,7 +120,11 @@ class Augmentation(Technique):
             variables = [v for layer in self.layers for v in all_variables(layer)]
             generators = (g for x in self.layers for part in walk(x) for g in seed_generators(part))
             seeds = {id(generator.state): [i + 1, 0] for i, generator in enumerate(generators)}
-            with eagerly(), preserved_generators(torch_seed=0), stateless(variables, seeds):
+            with (
+                eagerly(),
+                preserved_generators(torch_seed=0),
+                discarding_updates(variables, seeds),
+            ):
                 result = ops.cast(self._apply(ops.convert_to_tensor(batch), training), "float32")
                 return np.moveaxis(ops.convert_to_numpy(result), channel_axis(), -1)
 

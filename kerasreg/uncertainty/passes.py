@@ -9,7 +9,7 @@ from keras import layers as kl
 from keras import ops
 
 from kerasreg._core.graph import Graph, Node, lookup, replay
-from kerasreg._core.scopes import all_variables, stateless
+from kerasreg._core.scopes import all_variables, discarding_updates
 from kerasreg._core.tensors import Tensor
 from kerasreg.uncertainty.noise import Noise
 
@@ -42,7 +42,7 @@ class Passes:
         graph = self._graph
         if graph is None:
             return lambda _: self._model(x, training=False), 1
-        with stateless(all_variables(self._model)):
+        with discarding_updates(all_variables(self._model)):
             shared = replay(self._once, graph.bind(self._entry(x)))
             used = {id(t) for node in self._repeated for t in node.inputs} & shared.keys()
             masked = [key for key in used if self._copy.is_needed(shared[key])]

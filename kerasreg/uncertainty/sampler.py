@@ -9,7 +9,7 @@ from kerasreg._core.anatomy import has_graph
 from kerasreg._core.graph import trace
 from kerasreg._core.keras_internals import seed_states
 from kerasreg._core.probe import Probe
-from kerasreg._core.scopes import all_variables, stateless
+from kerasreg._core.scopes import all_variables, discarding_updates
 from kerasreg._core.tensors import Tensor, widen
 from kerasreg.layers._parts.random_layer import derive_seeds
 from kerasreg.surgery.ensemble.model import Ensemble
@@ -61,7 +61,7 @@ class Sampler:
         return keras.tree.flatten(outputs)
 
     def _ask_members(self, x: Any) -> Sums:
-        with stateless(all_variables(self._model)):
+        with discarding_updates(all_variables(self._model)):
             outputs = self._flatten(self._model(x, training=False))
             return [
                 member_moments(self._model, output, self.readings[index])
@@ -72,7 +72,7 @@ class Sampler:
         variables = all_variables(self._model)
 
         def draw(streams: list[Tensor], copies: int) -> tuple[list[Tensor], list[Tensor]]:
-            with stateless(variables, dict(zip(map(id, self._seeds), streams))):
+            with discarding_updates(variables, dict(zip(map(id, self._seeds), streams))):
                 outputs = self._flatten(run(copies))
                 streams = [ops.convert_to_tensor(seed.value) for seed in self._seeds]
             return [widen(output) for output in outputs], streams

@@ -125,11 +125,16 @@ def test_a_stateful_layer_carries_its_state():
 def test_gradient_checkpointing_uses_the_forward_mask():
     with keras.RematScope(mode="full"):
         wrapper = DropConnect(kl.Dense(50, use_bias=False, kernel_initializer="ones"), 0.5)
-    x = np.ones((1, 1), "float32")
-    wrapper(x)
-    # Each output is 0 or 2, so the gradient is 0 or 4. Without the mask it would be 0 or 2.
-    (gradient,) = gradients(wrapper, lambda: ops.sum(ops.square(wrapper(x, training=True))) / 2)
-    assert set(gradient.ravel()) == {0, 4}
+    front = kl.Dense(1, use_bias=False, kernel_initializer="ones")
+    model, x = keras.Sequential([keras.Input((1,)), front, wrapper]), np.ones((1, 1), "float32")
+
+    def loss():
+        return ops.sum(ops.square(model(x, training=True))) / 2
+
+    # A kept weight acts as 2, and adds 4 to both gradients. Run again unmasked, it would add 2.
+    to_front, to_kernel = gradients(model, loss)
+    assert set(to_kernel.ravel()) == {0, 4}
+    assert to_front.item() == to_kernel.sum()
 
 
 def test_statistics_and_inner_dropout_advance_under_fit():

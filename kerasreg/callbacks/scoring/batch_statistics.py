@@ -9,7 +9,7 @@ from keras import ops
 
 from kerasreg._core.batches import Batch
 from kerasreg._core.probe import Probe
-from kerasreg._core.scopes import intercepted, isolated
+from kerasreg._core.scopes import all_variables, discarding_updates, intercepted
 from kerasreg._core.tensors import Tensor
 
 
@@ -32,7 +32,10 @@ class BatchStatistics:
             )
 
     def _forward(self, x: Any) -> list[Tensor]:
-        with isolated(self._model), intercepted(self._norms, _without_momentum):
+        with (
+            discarding_updates(all_variables(self._model)),
+            intercepted(self._norms, _without_momentum),
+        ):
             self._model(x, training=False)
             return [ops.stack([n.moving_mean.value, n.moving_variance.value]) for n in self._norms]
 

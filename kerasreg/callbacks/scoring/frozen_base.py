@@ -10,7 +10,7 @@ from kerasreg._core.anatomy import has_graph, kernels
 from kerasreg._core.batches import Batch
 from kerasreg._core.graph import Graph, Node, lookup, replay, trace
 from kerasreg._core.probe import Probe
-from kerasreg._core.scopes import all_variables, stateless
+from kerasreg._core.scopes import all_variables, discarding_updates
 from kerasreg.callbacks.scoring.examples import SMALL_BYTES, Examples
 from kerasreg.callbacks.scoring.streams import Replay
 
@@ -62,7 +62,7 @@ class FrozenBase:
         return lookup(self._graph.outputs, replay(self._rest, values))
 
     def _extract(self, x: Any) -> list[Any]:
-        with stateless(all_variables(self._model)):
+        with discarding_updates(all_variables(self._model)):
             return lookup(self._features, replay(self._frozen, self._graph.bind(self._entry(x))))
 
 

@@ -15,7 +15,7 @@ from kerasreg._core.batches import Batch, arrays_in
 from kerasreg._core.compiled_loss import CompiledLoss, evaluates_as_compiled
 from kerasreg._core.probe import Probe, gathered
 from kerasreg._core.replicas import replica_count
-from kerasreg._core.scopes import all_variables, stateless
+from kerasreg._core.scopes import all_variables, discarding_updates
 from kerasreg._core.tensors import Tensor, widen
 from kerasreg.callbacks.scoring import temperature
 from kerasreg.callbacks.scoring.examples import Examples
@@ -129,7 +129,7 @@ class ProbeScorer:
     def _forward(self, feed: dict[str, Any]) -> dict[str, Tensor]:
         model, x, y, result = self._model, feed["x"], feed.get("y"), {}
         zeros = {id(v): ops.zeros(v.shape, v.dtype) for v in self._metric_variables}
-        with stateless(self._variables, zeros):
+        with discarding_updates(self._variables, zeros):
             if self._head is None or self._loss is None:
                 outputs = self._run(x, training=False)
             else:
@@ -185,7 +185,7 @@ class ProbeScorer:
             return {}
         variables = self._metric_variables
         states = {id(v): totals[f"metric {i}"].astype(v.dtype) for i, v in enumerate(variables)}
-        with stateless(variables, states):
+        with discarding_updates(variables, states):
             results = self._model.get_metrics_result()
         values = {name: ops.convert_to_numpy(value) for name, value in results.items()}
         return {name: value.item() if value.size == 1 else value for name, value in values.items()}

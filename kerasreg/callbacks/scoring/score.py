@@ -18,7 +18,7 @@ class Score:
     # With class weights and without penalties.
     loss: float
     penalty: float
-    # Likewise, at a mean sample weight of 1, so that two sets can be compared.
+    # The same loss at a mean sample weight of 1, so that two sets can be compared.
     comparable: float
     calibration: Calibration | None = None
     # False if the loss of the logits is not the model's loss, which rules calibration out.

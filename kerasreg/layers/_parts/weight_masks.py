@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 import keras
 from keras import ops
 
-from kerasreg._core.scopes import substituted
+from kerasreg._core.scopes import keeping_updates
 from kerasreg._core.tensors import Tensor
 from kerasreg.layers._parts.random_layer import RandomLayer, per_example_shape
 
@@ -139,7 +139,7 @@ def run_masked(
     masked = {}
     for weight in weights:
         masked[id(weight)] = drop_weights(source, weight, rate)
-    with substituted(layer, masked) as scope:
+    with keeping_updates(layer, masked) as scope:
         outputs = run()
     for loss in scope.losses:
         if scope.original_scope is None:
