@@ -72,6 +72,7 @@ with kerasreg.recipe(model, mixup=0.2):
     model.fit(x, y, validation_split=0.5, epochs=8, verbose=0, callbacks=[stop])
 kerasreg.strip(model).save("model.keras")
 loaded = keras.saving.load_model("model.keras")
+loaded.compile(loss="binary_crossentropy")
 assert abs(loaded.evaluate(x[60:], y[60:], verbose=0) - stop.best) < 1e-4
 assert kerasreg.predict_mc(model, x, calibration_data=(x, y)).label_sets(0.9).shape == (120, 2)
 options = {"validation_split": 0.5, "epochs": 2, "verbose": 0}

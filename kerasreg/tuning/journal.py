@@ -1,10 +1,12 @@
 """The record of a search: an Optuna study, which may be resumed or shared between processes."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import time
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from kerasreg._core import checks
@@ -92,7 +94,7 @@ class Journal:
                 self.study.enqueue_trial(self._openings[missing[0]], {"opening": missing[0]})
             trial = self.study.ask()
             opening = trial.user_attrs.get("opening")
-            if opening is None or trial.number == min(self._players_of(opening)):
+            if opening is None or trial.number == min(self._players_of(opening), default=-1):
                 return trial
             # Another process enqueued the same opening at the same moment.
             self.abandon(trial)
@@ -106,16 +108,28 @@ class Journal:
         ]
 
     def report(self, trial: Any, score: float, epoch: int) -> None:
-        trial.report(self._to_value * score, epoch)
+        with self._unless_finished(trial):
+            trial.report(self._to_value * score, epoch)
 
     def finish(self, trial: Any, entry: Entry) -> None:
         notes = {"outcome": entry.state, "epochs": entry.epochs, "reason": entry.reason}
-        for name, value in {**notes, **dataclasses.asdict(entry.plan)}.items():
-            trial.set_user_attr(name, value)
-        if entry.score is None:
-            self.study.tell(trial, state=self._states.PRUNED)
-        else:
-            self.study.tell(trial, self._to_value * entry.score)
+        with self._unless_finished(trial):
+            for name, value in {**notes, **dataclasses.asdict(entry.plan)}.items():
+                trial.set_user_attr(name, value)
+            if entry.score is None:
+                self.study.tell(trial, state=self._states.PRUNED)
+            else:
+                self.study.tell(trial, self._to_value * entry.score)
+
+    @contextlib.contextmanager
+    def _unless_finished(self, trial: Any) -> Iterator[None]:
+        """SQLite can hand one enqueued trial to two processes. The first to finish records it."""
+        try:
+            yield
+        except (RuntimeError, ValueError):
+            finished = self._trials("COMPLETE", "PRUNED", "FAIL")
+            if all(other.number != trial.number for other in finished):
+                raise
 
     def abandon(self, trial: Any) -> None:
         """The trial does not count, and an opening is played again."""

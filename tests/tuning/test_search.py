@@ -1,6 +1,7 @@
 """The search's bookkeeping, with training replaced by a formula."""
 
 import concurrent.futures
+import copy
 import math
 
 import optuna
@@ -9,6 +10,8 @@ from support import ROOT, classifier, noisy_classes, python
 
 import kerasreg
 from kerasreg.techniques.target import no_place
+from kerasreg.tuning.journal import Entry, Journal
+from kerasreg.tuning.plan import Plan
 from kerasreg.tuning.pruning import is_hopeless
 from kerasreg.tuning.training import Trained, Trainer
 
@@ -106,6 +109,16 @@ def test_a_trial_left_by_a_killed_process_is_replaced():
     assert result.trials[0]["params"] == {}
 
 
+def test_a_trial_that_another_process_finishes_first_does_not_end_the_search():
+    storage, _ = stored_study()
+    ours, theirs = (Journal(storage, "kerasreg", "val_loss", 1, 0, [{}]) for _ in range(2))
+    trial = ours.begin()
+    theirs.finish(copy.copy(trial), Entry(trial.number, "complete", Plan({}, 0), score=1.0))
+    ours.report(trial, 2.0, epoch=0)
+    ours.finish(trial, Entry(trial.number, "complete", Plan({}, 0), score=2.0))
+    assert [entry.score for entry in ours.entries()] == [1.0]
+
+
 def test_a_study_of_something_else_is_refused():
     storage, study = stored_study()
     tune(trials=1, storage=storage)
@@ -157,6 +170,8 @@ test_search.tune(train, trials=16, storage={storage!r})
     study = optuna.load_study(study_name="kerasreg", storage=storage)
     trials = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
     assert all("Trial" in output for output in outputs)
-    assert sum(output.count("Trial") for output in outputs) == len(trials) in (16, 17)
+    assert len(trials) in (16, 17)
+    # They split the work. Now and then, SQLite hands both the same trial.
+    assert len(trials) <= sum(output.count("Trial") for output in outputs) < 24
     # The process that joins cannot tell the other's running trial from a killed one.
     assert [trial.user_attrs["params"] for trial in trials].count({}) in (1, 2)
