@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasreg._core.anatomy import walk
 from kerasreg._core.batches import Batch
 from kerasreg._core.probe import Probe
 from kerasreg.sparse.columns import Columns
@@ -14,7 +15,9 @@ from kerasreg.sparse.gates import Gated
 
 _FIRST_STRENGTH, _GROWTH, _LAST_STRENGTH = 1e-3, 1.05, 1e3
 _RANKING_RATE, _SCORING_RATE = 1e-2, 5e-3
-_MOST_ROUNDS, _PATIENCE = 40, 4
+_MOST_ROUNDS, _PATIENCE = 80, 8
+# BatchNormalization's usual momentum would leave its statistics many rounds behind the weights.
+_MOST_MOMENTUM = 0.8
 # The validation rows are scored in this many parts, whose spread gives a standard error.
 _PARTS = 20
 _ROWS_AT_ONCE = 4096
@@ -23,16 +26,19 @@ _ROWS_AT_ONCE = 4096
 class Path:
     """Trains one compiled model throughout, in rounds of about an epoch.
 
-    `model` takes every column. Class weights must already be among the sample weights.
+    `model` takes every column, and is used up. Class weights must already be among the sample weights.
     """
 
     def __init__(
         self, model: keras.Model, columns: Columns, train: Batch, validation: Batch, seed: int
     ) -> None:
         self._train, self.validation = train, validation
-        self._rng = np.random.default_rng(seed)
+        self._seed, self._rng = seed, np.random.default_rng(seed)
         self._batch_size = min(int(np.clip(train.size // 10, 32, 256)), train.size)
         self._steps = int(np.clip(train.size // self._batch_size, 10, 40))
+        for layer in walk(model):
+            if isinstance(layer, keras.layers.BatchNormalization):
+                layer.momentum = min(layer.momentum, _MOST_MOMENTUM)
         scale = Scale.of(train.x)
         self._gated = gated = Gated(model, columns, scale, self._blind_loss(model, scale))
         gated.compile(keras.optimizers.Adam(), auto_scale_loss=False)
@@ -90,6 +96,8 @@ class Path:
         return abs(float(keras.ops.convert_to_numpy(loss))) or 1.0
 
     def _restart(self, learning_rate: float) -> None:
+        """Runs start alike and get the same batches, so that only their columns differ."""
+        self._rng = np.random.default_rng(self._seed)
         for variable, value in self._start:
             variable.assign(value)
         self._gated.optimizer.learning_rate = learning_rate
