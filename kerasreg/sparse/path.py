@@ -26,7 +26,7 @@ _ROWS_AT_ONCE = 4096
 class Path:
     """Trains one compiled model throughout, in rounds of about an epoch.
 
-    `model` takes every column, and is used up. Class weights must already be among the sample weights.
+    `model` takes every column, and is changed. The sample weights include any class weights.
     """
 
     def __init__(
