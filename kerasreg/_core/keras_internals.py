@@ -26,6 +26,11 @@ def running_fit_arguments(model: Any) -> dict[str, Any] | None:
     return None
 
 
+def loss_function(loss: Any) -> Any:
+    """The function inside one of Keras's loss objects. Any other loss is returned as it is."""
+    return getattr(loss, "fn", loss)
+
+
 def losses_being_computed() -> list[tuple[Any, Any, Any]]:
     """Each compiled loss of the `compute_loss` that is running, with its targets and outputs."""
     for names in _running("compute_loss"):
@@ -33,7 +38,7 @@ def losses_being_computed() -> list[tuple[Any, Any, Any]]:
         if compiled is not None and compiled.built and "y_pred" in names:
             return [
                 (
-                    getattr(part.loss, "fn", part.loss),
+                    loss_function(part.loss),
                     *(_follow(part.path, names.get(name)) for name in ("y", "y_pred")),
                 )
                 for part in compiled._flat_losses

@@ -10,7 +10,7 @@ from kerasreg._core.anatomy import children, has_graph, is_stock, walk
 from kerasreg._core.batches import Batch
 from kerasreg._core.compiled_loss import by_output, output_losses
 from kerasreg._core.copying import Copier
-from kerasreg._core.keras_internals import compile_arguments
+from kerasreg._core.keras_internals import compile_arguments, loss_function
 from kerasreg._core.scopes import intercepted
 from kerasreg._core.tensors import widen
 
@@ -117,7 +117,7 @@ class _Ends:
     def predicts_any_number(self, place: int) -> bool:
         """Whether this output comes straight from a linear `Dense`, and is scored by distance."""
         loss, output = self._losses[place], self._outputs[place]
-        is_distance = getattr(loss, "fn", loss) in _DISTANCES and len(output.shape) == 2
+        is_distance = loss_function(loss) in _DISTANCES and len(output.shape) == 2
         return is_distance and any(
             isinstance(layer, keras.layers.Dense)
             and layer.activation is keras.activations.linear

@@ -1,6 +1,6 @@
 """Ranks groups of columns by when a growing penalty closes their gates, and scores the best few."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -103,13 +103,10 @@ class Path:
         self._gated.optimizer.learning_rate = learning_rate
 
     def _train_round(self) -> None:
-        for rows in self._batches():
-            self._gated.train_on_batch(*self._train.take(rows))
-
-    def _batches(self) -> Iterator[np.ndarray]:
         needed = self._steps * self._batch_size
         rows = self._rng.choice(self._train.size, min(needed, self._train.size), replace=False)
-        return iter(np.resize(rows, (self._steps, self._batch_size)))
+        for batch_rows in np.resize(rows, (self._steps, self._batch_size)):
+            self._gated.train_on_batch(*self._train.take(batch_rows))
 
     def _loss(self, data: Batch) -> float:
         total = 0.0

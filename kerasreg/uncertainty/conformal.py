@@ -60,7 +60,7 @@ class Conformal:
         elif is_binary:
             is_true = self.targets >= 0.5
         else:
-            is_true = _one_hot(self.targets.argmax(axis=-1), known.shape[-1]) == 1
+            is_true = _one_hot(self.targets.argmax(axis=-1), known.shape[-1])
         # With several true labels, the set must reach down to the least likely of them.
         misses = -np.where(is_true, known, np.inf).min(axis=-1, keepdims=True)
         return chances >= -_bound(misses, coverage)

@@ -127,7 +127,7 @@ def _calibrate(
 
 
 def _labelled_batches(data: Any) -> Iterator[tuple[Any, Any]]:
-    """A stream is read once, so that a shuffle cannot part inputs from their targets."""
+    """A stream's inputs and targets are read together, so that a shuffle cannot part them."""
     name = "calibration_data"
     if isinstance(data, tuple | list):
         whole = as_batch(name, data)

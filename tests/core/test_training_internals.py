@@ -27,6 +27,11 @@ def test_running_fit_arguments():
     assert keras_internals.running_fit_arguments(model) is None
 
 
+def test_loss_function():
+    for loss in (keras.losses.Huber(2.0), keras.losses.huber):
+        assert keras_internals.loss_function(loss) is keras.losses.huber
+
+
 def test_losses_being_computed():
     model, seen = compiled(mlp()), []
 

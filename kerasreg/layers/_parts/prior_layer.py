@@ -39,7 +39,7 @@ _OVER_VALUES = (
 
 
 class PriorLayer(keras.Layer):
-    """Base of the layers with a prior. `targets=None` counts them in the compiled loss."""
+    """`targets=None` counts an example's targets in the compiled loss."""
 
     def __init__(self, *, train_size: int, targets: int | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
