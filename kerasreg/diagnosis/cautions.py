@@ -3,7 +3,7 @@
 import numpy as np
 
 from kerasreg.diagnosis.curves import Curves
-from kerasreg.diagnosis.rules.gap import WIDE
+from kerasreg.diagnosis.rules import WIDE
 from kerasreg.diagnosis.verdicts import Verdict
 
 _LEVEL = (Verdict.LARGE_GAP, Verdict.UNDERFITTING, Verdict.GOOD_FIT)

@@ -7,12 +7,11 @@ from typing import Any
 import keras
 
 from kerasreg._core import checks
-from kerasreg.diagnosis.logs.files import read_file
-from kerasreg.diagnosis.logs.reader import read_log
-from kerasreg.diagnosis.logs.skipped_epochs import check_frequency
-from kerasreg.diagnosis.logs.tables import as_table
+from kerasreg.diagnosis.log_curves import read_log
 from kerasreg.diagnosis.model_facts import ModelFacts, describe
+from kerasreg.diagnosis.parsing import as_table, read_file
 from kerasreg.diagnosis.report import Diagnosis, build_diagnosis
+from kerasreg.diagnosis.timeline import check_frequency
 
 
 def diagnose(

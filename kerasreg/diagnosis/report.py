@@ -13,7 +13,7 @@ from kerasreg.diagnosis.advice import CHECK_SPLIT, advise
 from kerasreg.diagnosis.cautions import rate_cut, sets_differ
 from kerasreg.diagnosis.curves import Curves
 from kerasreg.diagnosis.model_facts import ModelFacts
-from kerasreg.diagnosis.rules.judge import judge
+from kerasreg.diagnosis.rules import find_verdict
 from kerasreg.diagnosis.verdicts import Verdict
 
 
@@ -148,7 +148,7 @@ def build_diagnosis(
     judged = curves.where(curves.epochs >= facts.ramp_end)
     if len(judged.epochs) < len(curves.epochs):
         notes = [*notes, f"Epochs up to {facts.ramp_end} ramp up a KL penalty and are not judged."]
-    finding = judge(judged, constant_loss, target_loss)
+    finding = find_verdict(judged, constant_loss, target_loss)
     by_callback = best_epoch is not None or stop_reason is not None
     best_step = None
     if best_epoch is None and judged.val is not None and np.isfinite(judged.val).any():

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from kerasreg import diagnose
-from kerasreg.diagnosis.logs import files
+from kerasreg.diagnosis import parsing
 
 T = np.arange(20)
 LOSS = (0.1 + np.exp(-T / 4)).round(4)
@@ -233,7 +233,7 @@ def test_what_cannot_be_read_names_its_cause(content, cause, read):
 
 def test_a_file_over_the_limit_is_refused(tmp_path):
     with open(tmp_path / "huge.csv", "wb") as file:
-        file.truncate(files.MAX_MEGABYTES * 10**6 + 1)
+        file.truncate(parsing.MAX_MEGABYTES * 10**6 + 1)
     with pytest.raises(ValueError, match="over the limit of 50 MB"):
         diagnose(tmp_path / "huge.csv")
 

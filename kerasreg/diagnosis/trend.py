@@ -64,7 +64,7 @@ class Trend:
     def is_falling(self) -> bool:
         if self.recent_fall <= MATERIAL_FALL * abs(self.smooth.min()):
             return False
-        # A short run's bend passes for noise, but chance seldom sets three new lows in a row.
+        # A short run's curvature inflates `jitter`, but three new lows in a row are seldom chance.
         if self.window == 1 and (np.diff(np.minimum.accumulate(self.raw)[-4:]) < 0).all():
             return True
         # A slow fall may show through the noise only over the whole second half.
@@ -80,7 +80,7 @@ class Trend:
             # The running median says roughly where the minimum is, and the raw curve exactly.
             lowest = np.convolve(self.smooth == self.smooth.min(), np.ones(self.window), "same")
             return int(np.where(lowest > 0, self.raw, np.inf).argmin())
-        # The median cuts off a minimum at the very start, but the whole second half is then worse.
+        # The running median misses a minimum at the first value, so compare the second half to it.
         if self.raw[len(self.raw) // 2 :].min() - self.start > max(least, self.jitter):
             return int(self.raw.argmin())
         return None

@@ -1,1 +1,0 @@
-"""From the logs that people have to one row of numbers for each validation."""

@@ -1,1 +1,0 @@
-"""From curves to a verdict. `judge.py` tries the rules in order."""
