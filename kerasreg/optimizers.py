@@ -195,7 +195,7 @@ def _value(variable: Any) -> Tensor:
 def _as_optimizer(optimizer: Any) -> keras.optimizers.Optimizer:
     try:
         resolved = keras.optimizers.get(optimizer)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         resolved = None
     if resolved is None or isinstance(resolved, Proximal):
         raise checks.invalid("optimizer", "a plain Keras optimizer or its name", optimizer)

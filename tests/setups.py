@@ -210,8 +210,6 @@ def swapped_moving_average():
 
 @setup(slow=True)
 def several_optimizers_with_moving_averages():
-    if not hasattr(keras.optimizers, "MultiOptimizer"):
-        pytest.skip("this Keras has no MultiOptimizer")
     fast, slow = (keras.optimizers.Adam(r, use_ema=True, ema_momentum=0.8) for r in (0.1, 0.02))
     optimizer = keras.optimizers.MultiOptimizer(lambda v: fast if "bias" in v.path else slow)
     return Setup(compiled(mlp(), optimizer=optimizer), callbacks=[keras.callbacks.SwapEMAWeights()])

@@ -168,7 +168,7 @@ def test_models_saved_by_releases_still_load(path):
     model = keras.saving.load_model(path)
     x, y, expected, loss = np.load(path.with_suffix(".npz")).values()
     np.testing.assert_allclose(model.predict_on_batch(x), expected, atol=1e-5)
-    # Only from 3.14 does Keras divide an activity penalty by the batch size.
+    # The stored losses are means over batches of one.
     np.testing.assert_allclose(model.evaluate(x, y, batch_size=1, verbose=0), loss, rtol=1e-4)
     assert int(model.optimizer.iterations.numpy()) == 2
 

@@ -25,7 +25,6 @@ def test_formulas(regularizer, formula, dtype):
 def test_every_slot_of_a_recurrent_layer(regularizer, formula):
     slots = {f"{s}_regularizer": regularizer for s in ("kernel", "recurrent", "bias", "activity")}
     layer = keras.layers.LSTM(3, **slots)
-    # One example, because only from 3.14 does Keras divide an activity penalty by the batch size.
     outputs = numpy(layer(normal(1, 2, 5)))
     expected = sum(map(formula, layer.get_weights())) + formula(outputs)
     assert numpy(sum(layer.losses)) == pytest.approx(expected, rel=1e-5)

@@ -108,3 +108,17 @@ def fixed_batch_size(model: keras.Model) -> int | None:
     if has_graph(model):
         return model.inputs[0].shape[0]
     return next((state.shape[0] for state in recurrent_states(model)), None)
+
+
+def seed_states(layer: keras.Layer) -> list[keras.Variable]:
+    """The variables of every `SeedGenerator` in the layer, which `weights` leaves out."""
+    weights = set(map(id, layer.weights))
+    return [variable for variable in layer.variables if id(variable) not in weights]
+
+
+def is_keras_subclass(layer: keras.Layer) -> bool:
+    """Whether the layer is, or extends, one of Keras's concrete layers."""
+    bases = keras.Model.__mro__
+    return not isinstance(layer, keras.Model) and any(
+        is_stock(cls) and cls not in bases for cls in type(layer).__mro__
+    )

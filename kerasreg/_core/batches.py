@@ -27,13 +27,13 @@ class Batch(NamedTuple):
     def nbytes(self) -> int:
         return sum(getattr(array, "nbytes", 0) for array in arrays_in(self))
 
-    def map(self, function: Callable[[Any], Any]) -> "Batch":
+    def map(self, function: Callable[[Any], Any]) -> Batch:
         return Batch(*(map_arrays(function, part) for part in self))
 
-    def take(self, rows: slice | np.ndarray) -> "Batch":
+    def take(self, rows: slice | np.ndarray) -> Batch:
         return self.map(lambda array: array[rows])
 
-    def for_keras(self) -> "Batch":
+    def for_keras(self) -> Batch:
         """With sparse matrices made dense, floats in Keras's precision and text as tensors."""
         return self.map(_for_keras)
 

@@ -5,12 +5,10 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
-
-T = TypeVar("T")
 
 
 def invalid(name: str, expected: str, value: object) -> ValueError:
@@ -53,7 +51,7 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def choice(name: str, value: T, options: Sequence[object]) -> T:
+def choice[T](name: str, value: T, options: Sequence[object]) -> T:
     if value not in options:
         raise invalid(name, "one of " + ", ".join(map(repr, options)), value)
     return value

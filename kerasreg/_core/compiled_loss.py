@@ -60,7 +60,7 @@ class CompiledLoss:
     reduction: str | None = "mean"
 
     @classmethod
-    def of(cls, model: keras.Model) -> "CompiledLoss | None":
+    def of(cls, model: keras.Model) -> CompiledLoss | None:
         """None unless the model's loss is one standard loss, as it comes."""
         losses = leaves(getattr(model, "loss", None))
         is_custom = not evaluates_as_compiled(model)
@@ -73,7 +73,15 @@ class CompiledLoss:
         return None if keras_internals.has_loss_weights(model) else cls.of_object(loss)
 
     @classmethod
-    def of_object(cls, loss: Any) -> "CompiledLoss | None":
+    def if_known(cls, model: keras.Model) -> CompiledLoss | None:
+        """As `of`, for code that can do without the answer where Keras has changed."""
+        try:
+            return cls.of(model)
+        except keras_internals.KerasChanged:
+            return None
+
+    @classmethod
+    def of_object(cls, loss: Any) -> CompiledLoss | None:
         is_object = isinstance(loss, keras.losses.Loss)
         kind = next((name for key, name in _KINDS.items() if key in (loss, type(loss))), None)
         if kind is None:

@@ -15,7 +15,7 @@ import keras
 from kerasreg._core.anatomy import has_recorded_graph, leaves
 from kerasreg._core.graph import fresh_inputs, trace
 from kerasreg._core.keras_internals import (
-    BOOKKEEPING,
+    bookkeeping_classes,
     compile_arguments,
     copy_variable,
     decay_exclusions,
@@ -44,6 +44,7 @@ class Copier:
     def __init__(self) -> None:
         # The original is kept with its copy, so that its id stays its own.
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._always_copied = (*_STATEFUL, *bookkeeping_classes())
 
     def __call__(self, old: Any) -> Any:
         if isinstance(old, _PLAIN):
@@ -99,7 +100,7 @@ class Copier:
         return self._object(old) if self._needs_copy(old) else old
 
     def _needs_copy(self, old: Any) -> bool:
-        if isinstance(old, (*_STATEFUL, *BOOKKEEPING)):
+        if isinstance(old, self._always_copied):
             return True
         is_graph = isinstance(old, keras.KerasTensor | keras.Operation)
         return not is_graph and _holds_state(getattr(old, "__dict__", {}))

@@ -14,7 +14,7 @@ from kerasreg._core.keras_internals import (
     set_decay_exclusions,
     variable_key,
 )
-from kerasreg._core.optimizer_parts import is_multi, rerouted, scaled_like, spare_decay
+from kerasreg._core.optimizer_parts import is_multi, rerouted, scaled_like
 
 
 class Extension(keras.optimizers.Optimizer):
@@ -26,9 +26,33 @@ class Extension(keras.optimizers.Optimizer):
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(**plain_config(optimizer))
-        set_decay_exclusions(self, *decay_exclusions(optimizer))
-        self._spared_places = tuple(getattr(optimizer, "_spared_places", ()))
+        # Exclusions that come from a file are kept as the config has them, and set by public API.
+        self._loaded_exclusions = None
+        loaded = getattr(optimizer, "_loaded_exclusions", None)
+        if loaded is None:
+            set_decay_exclusions(self, *decay_exclusions(optimizer))
+        else:
+            self._loaded_exclusions = loaded
+            self._set_loaded_exclusions([])
         self.expect([])
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        super().exclude_from_weight_decay(var_list, var_names)
+        self._loaded_exclusions = None
+
+    def _set_loaded_exclusions(self, variables: Sequence[keras.Variable]) -> None:
+        if self._loaded_exclusions is not None:
+            places, pattern = self._loaded_exclusions
+            listed = [variable for place, variable in enumerate(variables) if place in places]
+            super().exclude_from_weight_decay(listed, [pattern] if pattern else None)
+
+    def _exclusions(self) -> tuple[Sequence[int], str | None]:
+        """The places of the variables that are spared weight decay, and the pattern of names."""
+        if self._loaded_exclusions is not None:
+            return self._loaded_exclusions
+        keys, pattern = decay_exclusions(self)
+        variables = enumerate(self.known_variables())
+        return [place for place, v in variables if variable_key(self, v) in keys], pattern
 
     @classmethod
     def blank(cls, base: type) -> Any:
@@ -44,7 +68,7 @@ class Extension(keras.optimizers.Optimizer):
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
             return
-        spare_decay(self, [v for place, v in enumerate(variables) if place in self._spared_places])
+        self._set_loaded_exclusions(variables)
         self.expect(variables)
         super().build(variables)
 
@@ -63,19 +87,16 @@ class Extension(keras.optimizers.Optimizer):
                 "registered_name": keras.saving.get_registered_name(wrapped),
             }
         }
-        keys, pattern = decay_exclusions(self)
-        places = [i for i, v in enumerate(self.known_variables()) if variable_key(self, v) in keys]
-        places = places or list(self._spared_places)
+        places, pattern = self._exclusions()
         if places or pattern:
-            config["no_decay"] = {"places": places, "pattern": pattern}
+            config["no_decay"] = {"places": list(places), "pattern": pattern}
         return config
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         optimizer = keras.optimizers.deserialize(config["optimizer"], custom_objects)
         spared = config.get("no_decay", {})
-        set_decay_exclusions(optimizer, set(), spared.get("pattern"))
-        optimizer._spared_places = tuple(spared.get("places", ()))
+        optimizer._loaded_exclusions = tuple(spared.get("places", ())), spared.get("pattern")
         return getattr(cls, "extension", cls)(optimizer)
 
 

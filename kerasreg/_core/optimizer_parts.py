@@ -16,7 +16,7 @@ from kerasreg._core.scopes import shadowed
 
 
 def is_multi(optimizer: Any) -> bool:
-    return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
+    return isinstance(optimizer, keras.optimizers.MultiOptimizer)
 
 
 def leaf_optimizers(optimizer: Any, variables: Sequence[keras.Variable]) -> list[Any]:

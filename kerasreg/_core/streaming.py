@@ -16,6 +16,7 @@ import numpy as np
 
 from kerasreg._core.anatomy import is_stock
 from kerasreg._core.batches import KERAS_BATCH_SIZE, map_arrays
+from kerasreg._core.keras_internals import forget_compiled_steps
 from kerasreg._core.replicas import replica_count
 
 # Beyond this there is little to gain, and Ctrl-C would wait for a long epoch to end.
@@ -61,7 +62,7 @@ def streamed(model: keras.Model, arguments: dict[str, Any]) -> Iterator[dict[str
     finally:
         tf.get_logger().removeFilter(_is_no_false_alarm)
         model.steps_per_execution = whole_epochs.own
-        model.train_function = None
+        forget_compiled_steps(model, "train")
 
 
 class _WholeEpochs(keras.callbacks.Callback):

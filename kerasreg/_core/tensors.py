@@ -1,12 +1,12 @@
 """Tensor types and the conversions that layers, penalties and optimizers share."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 from keras import ops
 
-Tensor: TypeAlias = Any
-Shape: TypeAlias = tuple[int | None, ...]
+type Tensor = Any
+type Shape = tuple[int | None, ...]
 
 
 def widen(x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from kerasreg._core import checks
+from kerasreg._core.keras_internals import listed_callbacks
 from kerasreg.callbacks.files import local_path, replacing
 from kerasreg.callbacks.state.run import Run
 
@@ -29,7 +30,7 @@ def write(model: keras.Model, path: str) -> None:
 
 def keras_checkpoints(callbacks: Any, path: str | None) -> list[keras.callbacks.ModelCheckpoint]:
     """The `ModelCheckpoint`s in a `CallbackList`. None may write to our `path`."""
-    listed = getattr(callbacks, "callbacks", [])
+    listed = listed_callbacks(callbacks)
     found = [c for c in listed if isinstance(c, keras.callbacks.ModelCheckpoint)]
     if path and any(os.path.abspath(c.filepath) == os.path.abspath(path) for c in found):
         raise checks.invalid("checkpoint", "a path that no ModelCheckpoint writes to", path)

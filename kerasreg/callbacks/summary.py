@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from kerasreg._core.batches import map_arrays
+from kerasreg._core.keras_internals import KerasChanged
 from kerasreg.callbacks.scoring.evaluation import LOSS_MONITORS, Evaluation
 from kerasreg.callbacks.scoring.skips import Skips
 from kerasreg.callbacks.state.contest import Outcome
@@ -27,7 +28,7 @@ class DataFacts:
     has_class_weights: bool = False
 
     @classmethod
-    def of(cls, evaluation: Evaluation | None, skips: Skips) -> "DataFacts":
+    def of(cls, evaluation: Evaluation | None, skips: Skips) -> DataFacts:
         notes = skips.notes()
         validation = evaluation.sources.validation if evaluation else None
         if evaluation is None or validation is None:
@@ -55,7 +56,12 @@ def diagnose_run(
     target_loss: float | None,
     notes: list[str],
 ) -> Diagnosis:
-    facts = describe(model, data.example) if isinstance(model, keras.Model) else ModelFacts()
+    facts = ModelFacts()
+    try:
+        if isinstance(model, keras.Model):
+            facts = describe(model, data.example)
+    except KerasChanged as error:
+        notes = [*notes, f"The advice does not take the model into account: {error}."]
     return build_diagnosis(
         run.curves(),
         dataclasses.replace(facts, ramp_end=run.ramp_end),

@@ -1,5 +1,6 @@
 """DropConnect around any layer."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import keras
 
 from kerasreg._core import checks
 from kerasreg._core.anatomy import kernels, walk
-from kerasreg._core.keras_internals import NO_REMAT
+from kerasreg._core.keras_internals import KerasChanged, no_checkpointing
 from kerasreg._core.tensors import Shape, Tensor
 from kerasreg.layers._parts.random_layer import RandomLayer
 from kerasreg.layers._parts.weight_masks import run_masked
@@ -61,9 +62,10 @@ class DropConnect(RandomLayer, Wrapper):
     ) -> None:
         super().__init__(layer=layer, seed=seed, **kwargs)
         self.rate = checks.rate("rate", rate)
-        for part in walk(layer):
-            # Gradient checkpointing would run it again without the mask.
-            vars(part).update(NO_REMAT)
+        # Gradient checkpointing would run the layer again without the mask.
+        with contextlib.suppress(KerasChanged):  # The model must still load. `run` raises.
+            for part in walk(layer):
+                vars(part).update(no_checkpointing(part))
         names = [weight_names] if isinstance(weight_names, str) else weight_names
         if names is not None and not (
             isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names)
@@ -98,6 +100,7 @@ class DropConnect(RandomLayer, Wrapper):
     def run(self, training: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if not training or self.rate == 0:
             return self.layer(*args, **kwargs)
+        no_checkpointing(self.layer)
         run = functools.partial(self.layer, *args, **kwargs)
         return run_masked(self, self.layer, self.masked_weights(), self.rate, run, self.add_loss)
 

@@ -19,7 +19,7 @@ class Columns:
     group_of: np.ndarray
 
     @classmethod
-    def of(cls, x: Any, groups: Any) -> "Columns":
+    def of(cls, x: Any, groups: Any) -> Columns:
         if len(getattr(x, "shape", ())) != 2:
             raise ValueError(
                 "`select_features` needs one table of numbers, as an array or a data frame of "

@@ -33,7 +33,7 @@ class Scale:
     spread: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Scale":
+    def of(cls, values: np.ndarray) -> Scale:
         values = np.asarray(values, "float64").reshape(len(values), -1)
         centre = values.mean(axis=0)
         spread = np.maximum(values.std(axis=0), np.abs(values - centre).max(axis=0) / _MOST_SPREADS)

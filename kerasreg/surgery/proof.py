@@ -8,7 +8,7 @@ from keras import ops
 
 from kerasreg._core.anatomy import takes_training, walk
 from kerasreg._core.graph import input_specs
-from kerasreg._core.keras_internals import own_call_context, seed_generators
+from kerasreg._core.keras_internals import KerasChanged, own_call_context, seed_generators
 from kerasreg._core.scopes import (
     all_variables,
     discarding_updates,
@@ -35,6 +35,8 @@ class Proof:
             try:
                 self._batch, self._expected = batch, self._run(model, batch, {})
                 break
+            except KerasChanged:
+                raise
             except Exception:
                 # Some models take only real data. The checks of their weights still hold.
                 continue

@@ -11,7 +11,7 @@ import keras
 from kerasreg._core import checks
 from kerasreg._core.anatomy import has_call, has_recorded_graph, walk
 from kerasreg._core.graph import input_specs
-from kerasreg._core.keras_internals import seed_generators
+from kerasreg._core.keras_internals import forget_compiled_steps, seed_generators
 from kerasreg._core.scopes import shadowed
 from kerasreg.layers._parts.random_layer import derive_seeds
 from kerasreg.techniques.catalogue import requested
@@ -215,10 +215,10 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
 def _retraced(model: keras.Model) -> Iterator[None]:
     """Compiled steps keep the hooks, and on JAX the variables, that they were made with."""
     try:
-        model.train_function = model.test_function = model.predict_function = None
+        forget_compiled_steps(model, "train", "test", "predict")
         yield
     finally:
-        model.train_function = model.test_function = model.predict_function = None
+        forget_compiled_steps(model, "train", "test", "predict")
 
 
 def _report(model: keras.Model, changes: Changes) -> str:

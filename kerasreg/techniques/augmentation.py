@@ -25,7 +25,7 @@ from kerasreg.techniques.technique import Changes, Technique
 _MIXERS = tuple(
     getattr(keras.layers, name)
     for name in ("MixUp", "CutMix", "Mosaic")
-    if hasattr(keras.layers, name)
+    if hasattr(keras.layers, name)  # Mosaic is new in Keras 3.16.
 )
 _TRIAL_EXAMPLES = 32
 

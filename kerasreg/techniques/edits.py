@@ -32,7 +32,7 @@ class Stack:
     wrappers: dict[type, dict[str, Any]]
 
     @classmethod
-    def of(cls, layer: keras.Layer) -> "Stack":
+    def of(cls, layer: keras.Layer) -> Stack:
         wrappers: dict[type, dict[str, Any]] = {}
         while type(layer) in _WRAPPERS and type(layer) not in wrappers:
             names = ("rate", "weight_names", "seed", "regularizer")

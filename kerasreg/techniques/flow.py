@@ -3,21 +3,20 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import keras
 
-from kerasreg._core.anatomy import children, has_call, has_graph, kernels, walk
+from kerasreg._core.anatomy import children, has_call, has_graph, is_keras_subclass, kernels, walk
 from kerasreg._core.graph import input_specs
 from kerasreg._core.keras_internals import (
     forgotten_calls,
-    is_keras_subclass,
     own_call_context,
     producer,
+    rerouted_symbolic_calls,
     values_at_hand,
 )
-from kerasreg._core.scopes import intercepted, preserved_generators, shadowed
+from kerasreg._core.scopes import intercepted, preserved_generators
 from kerasreg.layers._parts.wrapper import Wrapper
 
 
@@ -30,8 +29,8 @@ class Step:
     """One call of a layer or of a `keras.ops` operation. An input has no operation."""
 
     operation: Any
-    sources: list["Step"]
-    consumers: list["Step"] = dataclasses.field(default_factory=list)
+    sources: list[Step]
+    consumers: list[Step] = dataclasses.field(default_factory=list)
     is_output: bool = False
     # The blocks whose only output is this step's, innermost first.
     ends: list[keras.Layer] = dataclasses.field(default_factory=list)
@@ -91,9 +90,7 @@ def follow(model: keras.Model, inputs: Any, opens: Callable[[keras.Layer], bool]
             stack.enter_context(scope)
         stack.enter_context(values_at_hand(model.variables))
         stack.enter_context(keras.StatelessScope())
-        for layer in (model, *units(model, opens)):
-            record = partial(tracer.record, layer, layer.symbolic_call)
-            stack.enter_context(shadowed(layer, symbolic_call=record))
+        stack.enter_context(rerouted_symbolic_calls([model, *units(model, opens)], tracer.record))
         try:
             outputs = _symbols(model(inputs, training=True))
         except Exception as error:

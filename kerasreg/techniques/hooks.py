@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from kerasreg._core.anatomy import children, walk
-from kerasreg._core.keras_internals import NO_REMAT, inherited_training
+from kerasreg._core.keras_internals import inherited_training, no_checkpointing
 from kerasreg._core.scopes import shadowed
 from kerasreg._core.tensors import Tensor
 from kerasreg.layers._parts.random_layer import RandomLayer
@@ -51,7 +51,7 @@ class Hooks:
         self._undo = contextlib.ExitStack()
 
     @staticmethod
-    def of(model: keras.Layer) -> "Hooks | None":
+    def of(model: keras.Layer) -> Hooks | None:
         """The hooks of the `recipe` block that the model is in."""
         return vars(model).get(_KEY)
 
@@ -91,7 +91,7 @@ class Hooks:
         for layer in reversed(walk(self.model)):
             if id(layer) in affected or affected & set(map(id, children(layer))):
                 affected.add(id(layer))
-                self.shadow(layer, **NO_REMAT)
+                self.shadow(layer, **no_checkpointing(layer))
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:

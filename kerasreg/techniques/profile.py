@@ -4,9 +4,9 @@ import dataclasses
 
 import keras
 
-from kerasreg._core.anatomy import children, is_kernel, kernels, walk
+from kerasreg._core.anatomy import children, is_keras_subclass, is_kernel, kernels, walk
 from kerasreg._core.graph import input_specs
-from kerasreg._core.keras_internals import is_keras_subclass, seed_generators
+from kerasreg._core.keras_internals import seed_generators
 from kerasreg._core.optimizer_parts import constant_rate
 from kerasreg.layers._parts.kinds import DROPCONNECTS, dropout_rates, is_random
 from kerasreg.layers._parts.layer_penalty import LayerPenalty

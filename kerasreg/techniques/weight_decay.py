@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from kerasreg._core import checks
 from kerasreg._core.anatomy import is_kernel, kernels
-from kerasreg._core.keras_internals import DECAY_TEST, variable_key
+from kerasreg._core.keras_internals import decay_only
 from kerasreg._core.optimizer_parts import (
     decay_settings,
     is_spared_decay,
@@ -46,12 +46,12 @@ class WeightDecay(Technique):
         return [(f"weight decay {self.weight_decay:g} on", [f"{len(weights)} kernels"])]
 
     def _decay_with(self, optimizer: Any, weights: list[Any], hooks: Hooks) -> None:
-        decayed = {variable_key(optimizer, w) for w in weights if not is_spared_decay(optimizer, w)}
+        decayed = [weight for weight in weights if not is_spared_decay(optimizer, weight)]
         own = decay_settings(optimizer)
         hooks.shadow(
             optimizer,
             **dict.fromkeys(own, self._rate(decayed)),
-            **{DECAY_TEST: lambda variable: variable_key(optimizer, variable) in decayed},
+            **decay_only(optimizer, decayed),
             # A file that is saved meanwhile gets the optimizer's own settings.
             get_config=routed(optimizer.get_config, lambda get: _with_settings(get(), own)),
         )

@@ -47,7 +47,11 @@ class Journal:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             self.study.sampler = optuna.samplers.TPESampler(
-                seed=(seed + offset) % 2**32, n_startup_trials=len(openings), multivariate=True
+                seed=(seed + offset) % 2**32,
+                n_startup_trials=len(openings),
+                multivariate=True,
+                # A killed trial stays running for ever, and would steer draws away from its values.
+                constant_liar=False,
             )
 
     def _check_study(self, monitor: str) -> None:
@@ -126,7 +130,7 @@ class Journal:
         """SQLite can hand one enqueued trial to two processes. The first to finish records it."""
         try:
             yield
-        except (RuntimeError, ValueError):
+        except RuntimeError, ValueError:
             finished = self._trials("COMPLETE", "PRUNED", "FAIL")
             if all(other.number != trial.number for other in finished):
                 raise

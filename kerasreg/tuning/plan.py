@@ -45,7 +45,7 @@ class Plan:
         """Those of `regularize`, or of `recipe` if the model is trained in place."""
         return _with_layers(self._for_recipe() if self.in_place else self._for_copy())
 
-    def prepare(self, model: keras.Model) -> tuple["Plan", keras.Model]:
+    def prepare(self, model: keras.Model) -> tuple[Plan, keras.Model]:
         """The model to train, and the plan that was followed: in place if no copy can be made."""
         if self._for_copy():
             try:

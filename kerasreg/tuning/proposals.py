@@ -69,7 +69,7 @@ class Proposals:
     needs_l1: bool
 
     @classmethod
-    def of(cls, model: keras.Model, profile: Profile) -> "Proposals":
+    def of(cls, model: keras.Model, profile: Profile) -> Proposals:
         """Asks `regularize` itself what has a place in the model."""
         if type(model).call is keras.Model.call:
             # With only a `train_step`, it has no pass to put noise in.

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from kerasreg._core.anatomy import walk
-from kerasreg._core.keras_internals import RATE_ATTRIBUTES
+from kerasreg._core.keras_internals import rate_attributes
 from kerasreg.techniques.hooks import Hooks
 from kerasreg.uncertainty.sampler import Sampler
 
@@ -39,9 +39,9 @@ def _settings(model: keras.Model) -> list[Any]:
 
 def _attributes(layer: keras.Layer) -> dict[str, Any]:
     """Plain values such as `rate`, `stddev` and `activation`, which a user may have changed."""
-    return {
+    return rate_attributes(layer) | {
         name: value
         for name, value in vars(layer).items()
-        if (name in RATE_ATTRIBUTES or not name.startswith(_BOOKKEEPING))
+        if not name.startswith(_BOOKKEEPING)
         and (isinstance(value, _SETTING_TYPES) or name == "noise_shape")
     }

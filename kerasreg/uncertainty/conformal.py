@@ -25,7 +25,7 @@ class Conformal:
     targets: np.ndarray
 
     @classmethod
-    def of(cls, known: Summary, targets: np.ndarray) -> "Conformal":
+    def of(cls, known: Summary, targets: np.ndarray) -> Conformal:
         if targets.dtype.kind not in "biuf" or not np.isfinite(targets).all():
             raise ValueError("The targets in `calibration_data` must all be finite numbers.")
         shape = known.mean.shape

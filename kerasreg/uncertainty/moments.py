@@ -38,7 +38,7 @@ class Summary:
         return self.probability is not None and (loss is None or loss.is_cross_entropy)
 
     @classmethod
-    def of(cls, means: dict[str, np.ndarray], reading: Reading) -> "Summary":
+    def of(cls, means: dict[str, np.ndarray], reading: Reading) -> Summary:
         """`means` holds the mean of each term, and the origin."""
         mean = means["origin"] + means["shift"]
         std = np.sqrt(np.maximum(means["square"] - means["shift"] ** 2, 0))

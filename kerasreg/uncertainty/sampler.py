@@ -5,9 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerasreg._core.anatomy import has_graph
+from kerasreg._core.anatomy import has_graph, seed_states
 from kerasreg._core.graph import trace
-from kerasreg._core.keras_internals import seed_states
 from kerasreg._core.probe import Probe
 from kerasreg._core.scopes import all_variables, discarding_updates
 from kerasreg._core.tensors import Tensor, widen

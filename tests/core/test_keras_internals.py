@@ -7,8 +7,8 @@ from keras import layers as kl
 from support import BACKEND, classifier, normal, numpy
 
 from kerasreg._core import keras_internals as internals
+from kerasreg._core.anatomy import is_keras_subclass, seed_states
 from kerasreg._core.copying import duplicate
-from kerasreg._core.scopes import shadowed
 
 
 def modes_seen(scope):
@@ -30,12 +30,8 @@ def modes_seen(scope):
 def test_seed_states():
     inner = keras.layers.Dropout(0.5)
     model = keras.Sequential([keras.Input((2,)), keras.Sequential([inner, keras.layers.Dense(1)])])
-    (state,) = internals.seed_states(model)
+    (state,) = seed_states(model)
     assert state is inner.seed_generator.state
-
-
-def test_inherited_training_and_restored_training():
-    assert modes_seen(internals.restored_training) == [True, True]
 
 
 def test_own_call_context():
@@ -63,10 +59,11 @@ def test_forgotten_calls():
     assert layer(keras.Input((3,))) is layer.output
 
 
-def test_symbolic_call_can_be_shadowed():
+def test_rerouted_symbolic_calls():
     layer, result = kl.ReLU(), keras.KerasTensor((7,))
-    with shadowed(layer, symbolic_call=lambda x: result):
+    with internals.rerouted_symbolic_calls([layer], lambda *_: result):
         assert layer(keras.Input((2,))) is result
+    assert layer(keras.Input((2,))).shape == (None, 2)
 
 
 def test_seed_generators():
@@ -77,7 +74,7 @@ def test_seed_generators():
 
 def test_is_keras_subclass():
     own, dense = (type("Own", (base,), {}) for base in (keras.Layer, kl.Dense))
-    assert internals.is_keras_subclass(dense(1)) and not internals.is_keras_subclass(own())
+    assert is_keras_subclass(dense(1)) and not is_keras_subclass(own())
 
 
 @pytest.mark.skipif(BACKEND != "jax", reason="only JAX's trainer empties variables")
@@ -91,15 +88,9 @@ def test_values_at_hand():
     np.testing.assert_array_equal(numpy(outputs), expected)
 
 
-def test_no_remat():
-    with keras.RematScope(mode="full"):
-        layer = kl.ReLU()
-    assert all(vars(layer)[name] != off for name, off in internals.NO_REMAT.items())
-
-
 def test_rate_attributes():
     for layer in (kl.MultiHeadAttention(1, 1, dropout=0.25), kl.LSTMCell(1, dropout=0.25)):
-        vars(layer).update(dict.fromkeys(vars(layer).keys() & internals.RATE_ATTRIBUTES, 0.5))
+        vars(layer).update(dict.fromkeys(internals.rate_attributes(layer), 0.5))
         assert layer.get_config()["dropout"] == 0.5
 
 
@@ -110,11 +101,10 @@ def test_kernel_regularizer_attributes():
         assert "0.5" in str(layer.get_config())
 
 
-def test_decay_test_variable_key_and_variable_index():
+def test_decay_only_variable_key_and_variable_index():
     variables = [keras.Variable([1.0]), keras.Variable([1.0])]
     optimizer = keras.optimizers.SGD(1.0, weight_decay=0.5)
-    key = internals.variable_key(optimizer, variables[1])
-    vars(optimizer)[internals.DECAY_TEST] = lambda v: internals.variable_key(optimizer, v) == key
+    vars(optimizer).update(internals.decay_only(optimizer, variables[1:]))
     optimizer.apply([keras.ops.zeros((1,))] * 2, variables)
     assert [numpy(v).item() for v in variables] == [1, 0.5]
     assert internals.variable_index(optimizer, variables[1]) == 1
@@ -134,7 +124,6 @@ def test_optimizer_config():
     assert internals.optimizer_config(keras.optimizers.SGD(schedule))["learning_rate"] is schedule
 
 
-@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="new in Keras")
 def test_optimizer_map():
     routes = keras.optimizers.OptimizerMap(keras.optimizers.SGD())
     assert internals.optimizer_map(keras.optimizers.MultiOptimizer(routes)) is routes

@@ -289,7 +289,6 @@ def test_a_recipe_mixes_the_members_losses():
         assert model.train_on_batch(x, y) == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="an older Keras")
 def test_each_layer_keeps_its_optimizer():
     routes = keras.optimizers.OptimizerMap(keras.optimizers.SGD(0.1))
     routes[".*output/.*"] = keras.optimizers.SGD(0.0)

@@ -17,9 +17,6 @@ from kerasreg.optimizers import Proximal
 
 (X, Y), _ = noisy_classes()
 NO_DATA = np.zeros(len(X))
-needs_multi = pytest.mark.skipif(
-    not hasattr(keras.optimizers, "MultiOptimizer"), reason="new in Keras"
-)
 
 
 def reloaded(model, tmp_path, **options):
@@ -199,7 +196,6 @@ def test_added_weight_decay_spares_biases_after_loading(tmp_path):
     assert shrinkage(reloaded(copy, tmp_path)) == [0.9, 1, 0.9, 1]
 
 
-@needs_multi
 @pytest.mark.parametrize("routes", ["map", "function"])
 def test_each_part_of_a_multi_optimizer_keeps_its_layers(routes):
     model = classifier()

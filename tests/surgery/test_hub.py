@@ -10,7 +10,7 @@ import kerasreg
 
 try:
     import keras_hub
-except (ImportError, AttributeError):
+except ImportError, AttributeError:
     pytest.skip("needs keras-hub, and a Keras that it imports on", allow_module_level=True)
 
 pytestmark = pytest.mark.slow

@@ -49,7 +49,7 @@ class Examples:
         self._survey()
 
     @classmethod
-    def sample(cls, name: str, data: Any, reading: Reading, size: int) -> "Examples":
+    def sample(cls, name: str, data: Any, reading: Reading, size: int) -> Examples:
         """About `size` examples: spread over `data` where it can be indexed, else the first."""
         generator = np.random.default_rng(0)
         if isinstance(data, tuple | list):

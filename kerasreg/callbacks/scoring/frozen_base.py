@@ -36,7 +36,7 @@ class FrozenBase:
         self._probe = Probe(model, self._extract)
 
     @classmethod
-    def of(cls, model: keras.Model, examples: int) -> "FrozenBase | None":
+    def of(cls, model: keras.Model, examples: int) -> FrozenBase | None:
         """None unless there is a frozen base, whose features for so many examples are small."""
         is_spread = _replicas(model) > 1 or keras.distribution.distribution() is not None
         if is_spread or not has_graph(model) or all(k.trainable for k in kernels(model)):

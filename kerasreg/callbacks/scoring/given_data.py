@@ -23,7 +23,7 @@ def check_given(model: keras.Model, scorer: KerasScorer) -> dict[str, Any]:
         logs = scorer.logs() if is_small else scorer.first_batch_logs()[0]
     except Exception as error:
         raise ValueError(f"`{name}` does not fit the model: {error}") from error
-    loss = CompiledLoss.of(model)
+    loss = CompiledLoss.if_known(model)
     classes = None
     if loss is not None and loss.kind == "sparse":
         outputs = abstract_call(lambda x: model(x, training=False), examples.first.x)

@@ -12,6 +12,7 @@ import keras
 from kerasreg._core.anatomy import fixed_batch_size
 from kerasreg._core.batches import ELEMENTS_PER_CALL, arrays_in, example_width
 from kerasreg._core.compiled_loss import CompiledLoss, is_summed
+from kerasreg._core.keras_internals import KerasChanged
 from kerasreg.callbacks.monitor import as_number
 from kerasreg.callbacks.scoring.examples import Examples
 from kerasreg.callbacks.scoring.frozen_base import FrozenBase
@@ -70,7 +71,7 @@ class Judge:
             calls, self.output_shapes = trace_calls(model, examples.first.x)
             if calibrate:
                 self.head = OutputLayer.find(calls, CompiledLoss.of(model))
-        except NotFoldable as reason:
+        except (NotFoldable, KerasChanged) as reason:
             skips.skip(str(reason), "calibration")
         except Exception:
             skips.skip("the model cannot be traced from its inputs' shapes", "calibration")

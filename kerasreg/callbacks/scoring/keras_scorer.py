@@ -9,7 +9,7 @@ import keras
 
 from kerasreg._core.anatomy import is_stock
 from kerasreg._core.compiled_loss import evaluates_as_compiled
-from kerasreg._core.keras_internals import kept_on_failure
+from kerasreg._core.keras_internals import kept_on_failure, swap_compiled_step
 from kerasreg._core.scopes import preserved_state
 from kerasreg._core.tensors import widen
 from kerasreg.callbacks.scoring.examples import Examples
@@ -70,12 +70,12 @@ class KerasScorer:
         """
         model = self._model
         metrics = [(variable, variable.numpy()) for variable in model.metrics_variables]
-        theirs, model.test_function = model.test_function, self._test_function
+        theirs = swap_compiled_step(model, "test", self._test_function)
         try:
             with preserved_state(model), kept_on_failure(model), _unsharded():
                 yield
         finally:
-            self._test_function, model.test_function = model.test_function, theirs
+            self._test_function = swap_compiled_step(model, "test", theirs)
             for variable, value in metrics:
                 variable.assign(value)
 

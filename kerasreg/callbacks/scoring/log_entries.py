@@ -55,7 +55,7 @@ def constant_loss(
     model: keras.Model, examples: Examples, output_shapes: list[tuple[int, ...]]
 ) -> float | None:
     """The `val_data_loss` of the best prediction that ignores the inputs, where it can be known."""
-    loss = CompiledLoss.of(model)
+    loss = CompiledLoss.if_known(model)
     if loss is None or len(output_shapes) != 1 or len(output_shapes[0]) > 2:
         return None
     labels, weights = (arrays_in([part[i] for part in examples.labelled]) for i in (0, 1))

@@ -43,7 +43,7 @@ class OutputLayer:
         self._scaled = [] if _folds_itself(self.layer) else [w for w in scaled if w is not None]
 
     @classmethod
-    def find(cls, calls: list[keras.Layer], loss: CompiledLoss | None) -> "OutputLayer":
+    def find(cls, calls: list[keras.Layer], loss: CompiledLoss | None) -> OutputLayer:
         """`calls` comes from `trace_calls`."""
         if loss is None or not loss.is_cross_entropy:
             raise NotFoldable("the loss is not a single, plain cross-entropy")

@@ -51,7 +51,7 @@ class ProbeScorer:
         self._model, self._examples, self._rows = model, examples, rows
         self._with_metrics, self._head = with_metrics, head
         self._run = model if run is None else run
-        self._loss = CompiledLoss.of(model)
+        self._loss = CompiledLoss.if_known(model)
         self._rounding = rounding_of(model)
         self._variables = all_variables(model)
         self._metric_variables = model.metrics_variables

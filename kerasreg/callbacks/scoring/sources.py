@@ -10,6 +10,7 @@ import numpy as np
 
 from kerasreg._core.anatomy import fixed_batch_size
 from kerasreg._core.batches import ELEMENTS_PER_CALL, KERAS_BATCH_SIZE, example_width
+from kerasreg._core.keras_internals import KerasChanged
 from kerasreg.callbacks.scoring import streams
 from kerasreg.callbacks.scoring.examples import Examples, Reading
 
@@ -134,8 +135,11 @@ def _shared(kind: str, parts: tuple[Any, ...], steps: int | None) -> Any:
     x = parts[0]
     if not streams.is_stream(x):
         return parts
-    if streams.can_share(x) or (streams.is_grain(x) and steps):
-        return x
+    try:
+        if streams.can_share(x) or (streams.is_grain(x) and steps):
+            return x
+    except KerasChanged as error:
+        raise Unreadable(str(error)) from error
     argument = "validation_data" if kind == "validation" else "train_data"
     raise Unreadable(
         f"`fit`'s {kind} data is a generator or a stream of unknown length, so reading it could "
@@ -144,5 +148,7 @@ def _shared(kind: str, parts: tuple[Any, ...], steps: int | None) -> Any:
 
 
 def brief(error: Exception) -> str:
+    if isinstance(error, KerasChanged):
+        return str(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return f"{type(error).__name__}: {lines[0][:120] if lines else ''}"

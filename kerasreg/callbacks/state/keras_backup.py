@@ -5,7 +5,12 @@ from typing import Any
 
 import keras
 
-from kerasreg._core.keras_internals import back_up_atomically
+from kerasreg._core.keras_internals import (
+    back_up_atomically,
+    check_backup,
+    listed_callbacks,
+    relist_callbacks,
+)
 from kerasreg.callbacks.files import replacing
 
 _IDENTITY_FILE = "kerasreg-run"
@@ -25,20 +30,20 @@ class KerasBackup(keras.callbacks.Callback):
         self.identity = ""
 
     @classmethod
-    def install(cls, callbacks: Any, after: keras.callbacks.Callback) -> "KerasBackup | None":
+    def install(cls, callbacks: Any, after: keras.callbacks.Callback) -> KerasBackup | None:
         """`callbacks` is `fit`'s `CallbackList`. Its `on_train_begin` must be over."""
-        listed = getattr(callbacks, "callbacks", [])
+        listed = listed_callbacks(callbacks)
         # A `CallbackList` of the user's own may still hold the stand-in of an earlier `fit`.
         listed = [c._backup if isinstance(c, cls) else c for c in listed]
         backups = (c for c in listed if isinstance(c, keras.callbacks.BackupAndRestore))
         backup = next((c for c in backups if "://" not in str(c.backup_dir)), None)
         if backup is None or after not in listed:
             return None
+        check_backup(backup)
         stand_in = cls(backup)
-        # A new list, because Keras is looping over the old one.
         others = [callback for callback in listed if callback is not backup]
         place = others.index(after) + 1
-        callbacks.callbacks = [*others[:place], stand_in, *others[place:]]
+        relist_callbacks(callbacks, [*others[:place], stand_in, *others[place:]])
         return stand_in
 
     def saved_identity(self) -> str | None:

@@ -1,9 +1,11 @@
 """Saves a run after each epoch, and finds it again after an interruption or a crash."""
 
+import warnings
 from typing import Any
 
 import keras
 
+from kerasreg._core.keras_internals import KerasChanged
 from kerasreg.callbacks.state.backup import Backup, checksum
 from kerasreg.callbacks.state.keras_backup import KerasBackup
 from kerasreg.callbacks.state.run import Run
@@ -14,7 +16,11 @@ class Recovery:
 
     def __init__(self, directory: str, callbacks: Any, owner: keras.callbacks.Callback) -> None:
         self._backup = Backup(directory)
-        self._keras_backup = KerasBackup.install(callbacks, after=owner)
+        self._keras_backup = None
+        try:
+            self._keras_backup = KerasBackup.install(callbacks, after=owner)
+        except KerasChanged as error:
+            warnings.warn(f"BackupAndRestore will not write atomically: {error}.", stacklevel=2)
 
     def find(self, model: keras.Model, epoch: int) -> Run | None:
         """The saved state of the run that the model's weights come from."""

@@ -1,11 +1,13 @@
 """Repairs a model after Ctrl-C inside a JAX step, which takes the variables' buffers with it."""
 
+import contextlib
 from typing import Any
 
 import keras
 import numpy as np
 
 from kerasreg._core import keras_internals
+from kerasreg._core.anatomy import seed_states
 
 
 class StepState:
@@ -14,7 +16,7 @@ class StepState:
     def __init__(self, model: Any = None) -> None:
         self._values: dict[int, np.ndarray] = {}
         if isinstance(model, keras.Model) and keras.backend.backend() == "jax":
-            seeds = keras_internals.seed_states(model)
+            seeds = seed_states(model)
             scalars = [v for v in _optimizer_variables(model) if not v.shape]
             self._values = {id(v): v.numpy() for v in (*seeds, *scalars)}
 
@@ -22,7 +24,8 @@ class StepState:
         """Lost moments and metrics start again from zero. The caller sets the weights."""
         if not isinstance(model, keras.Model):
             return
-        keras_internals.forget_step(model)
+        with contextlib.suppress(keras_internals.KerasChanged):  # The weights matter more.
+            keras_internals.forget_step(model)
         for variable in lost_variables(model):
             zeros = np.zeros(variable.shape, variable.dtype)
             variable.assign(self._values.get(id(variable), zeros))

@@ -4,7 +4,6 @@ from typing import Any
 
 import keras
 
-from kerasreg._core.keras_internals import restored_training
 from kerasreg._core.tensors import Tensor
 from kerasreg.layers._parts.wrapper import Wrapper
 
@@ -22,5 +21,17 @@ class InferenceMode(Wrapper):
         return list(self.layer.layers)
 
     def run(self, training: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        with restored_training():
-            return self.layer(*args, **{**kwargs, "training": False})
+        outputs = self.layer(*args, **{**kwargs, "training": False})
+        if training:
+            # The last flag that was given reaches the later layers, so ours is given again.
+            _Nothing()(None, training=True)
+        return outputs
+
+
+class _Nothing(keras.Layer):
+    def __init__(self) -> None:
+        super().__init__(name="nothing")
+        self.built = True
+
+    def call(self, inputs: None) -> None:
+        pass

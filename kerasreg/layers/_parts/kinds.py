@@ -3,8 +3,8 @@
 import keras
 
 from kerasreg import layers
-from kerasreg._core.anatomy import walk
-from kerasreg._core.keras_internals import RATE_ATTRIBUTES, is_keras_subclass
+from kerasreg._core.anatomy import is_keras_subclass, walk
+from kerasreg._core.keras_internals import rate_attributes
 from kerasreg.layers._parts.random_layer import RandomLayer
 
 DROPCONNECTS = (layers.DropConnect, layers.DropConnectDense)
@@ -35,7 +35,7 @@ def dropout_rates(layer: keras.Layer) -> dict[str, float]:
     if isinstance(layer, (*_KERAS_NOISE, layers.VanillaDropout)):
         shape = getattr(layer, "noise_shape", None) or ()
         return {} if len(shape) > 1 and set(shape[1:]) == {1} else {"rate": layer.rate}
-    held = {name: vars(layer).get(name) for name in RATE_ATTRIBUTES}
+    held = rate_attributes(layer)
     return {name: rate for name, rate in held.items() if isinstance(rate, float) and rate > 0}
 
 
