@@ -1,6 +1,7 @@
 """What a model is made of: its layers at any depth, and their kernels."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -23,6 +24,11 @@ def is_stock(class_or_function: Any) -> bool:
     return bool(class_or_function.__module__.startswith("keras."))
 
 
+def distinct[T](items: Iterable[T]) -> list[T]:
+    """The items in order, each once. By identity, as variables and tensors cannot be hashed."""
+    return list({id(item): item for item in items}.values())
+
+
 def leaves(value: Any) -> list[Any]:
     """Flattens nested containers. Unlike `keras.tree`, it copes with keys that do not sort."""
     found, pending = [], [value]
@@ -37,7 +43,7 @@ def leaves(value: Any) -> list[Any]:
 
 def children(layer: keras.Layer) -> list[keras.Layer]:
     held = layer.layers if isinstance(layer, keras.Model) else leaves(vars(layer))
-    return list({id(item): item for item in held if isinstance(item, keras.Layer)}.values())
+    return distinct(item for item in held if isinstance(item, keras.Layer))
 
 
 def walk(layer: keras.Layer) -> list[keras.Layer]:
@@ -64,6 +70,11 @@ def kernels(layer: keras.Layer) -> list[keras.Variable]:
 def float_kernels(layer: keras.Layer) -> list[keras.Variable]:
     """The kernels that can be penalised or masked, which quantised ones cannot."""
     return [kernel for kernel in kernels(layer) if keras.backend.is_float_dtype(kernel.dtype)]
+
+
+def has_plain_kernel(layer: keras.Layer) -> bool:
+    """Whether the layer computes with its kernel as it is stored: no LoRA, and no quantisation."""
+    return not (getattr(layer, "lora_enabled", False) or layer.quantization_mode)
 
 
 def recurrent_states(layer: keras.Layer) -> list[keras.Variable]:

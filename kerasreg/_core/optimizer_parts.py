@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from kerasreg._core.anatomy import distinct
 from kerasreg._core.keras_internals import (
     decay_exclusions,
     optimizer_map,
@@ -19,21 +20,26 @@ def is_multi(optimizer: Any) -> bool:
     return isinstance(optimizer, keras.optimizers.MultiOptimizer)
 
 
+def unscaled(optimizer: Any) -> Any:
+    """The optimizer inside a `LossScaleOptimizer`, or else the optimizer itself."""
+    is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return optimizer.inner_optimizer if is_scaled else optimizer
+
+
 def leaf_optimizers(optimizer: Any, variables: Sequence[keras.Variable]) -> list[Any]:
     """The optimizers that update these variables."""
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return leaf_optimizers(optimizer.inner_optimizer, variables)
+    optimizer = unscaled(optimizer)
     if not is_multi(optimizer):
         return [optimizer]
     if optimizer.built:
         return list(optimizer.optimizers)
     parts = map(optimizer_map(optimizer), variables)
-    return list({id(part): part for part in (*optimizer.optimizers, *parts)}.values())
+    return distinct([*optimizer.optimizers, *parts])
 
 
 def updated_by(part: Any, optimizer: Any, variables: Sequence[keras.Variable]) -> list[Any]:
     """Those of the variables that `part`, one of the `leaf_optimizers`, updates."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = unscaled(optimizer)
     if not is_multi(optimizer):
         return list(variables)
     return [variable for variable in variables if optimizer_map(optimizer)(variable) is part]
@@ -80,8 +86,7 @@ def scaled_like(optimizer: Any, inner: Any) -> Any:
 
 def constant_rate(model: keras.Model) -> float | None:
     """None where there is no one rate: no optimizer, several of them, or a schedule."""
-    optimizer: Any = getattr(model, "optimizer", None)
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = unscaled(getattr(model, "optimizer", None))
     if optimizer is None or is_multi(optimizer):
         return None
     # Keras hands out a constant rate as its variable, and a schedule's as a tensor.

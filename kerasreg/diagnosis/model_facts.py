@@ -12,10 +12,10 @@ from kerasreg._core.graph import input_specs
 from kerasreg._core.probe import abstract_call
 from kerasreg._core.scopes import intercepted, preserved_generators
 from kerasreg._core.tensors import Tensor
+from kerasreg.diagnosis.tables import ensemble_arguments
 from kerasreg.layers._parts.kinds import is_random, ramping_layers
 from kerasreg.techniques.hooks import Hooks
 from kerasreg.techniques.profile import Profile, profile
-from kerasreg.techniques.tables import ensemble_arguments
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kerasreg._core import checks
+from kerasreg._core.plotting import label_log_axis, new_axes
 from kerasreg.diagnosis.curves import Curves
 
 FIGURE_SIZE = (7.5, 4.8)
@@ -25,8 +26,7 @@ def draw(
 ) -> Any:
     """`marks` says where, among `curves.times`, to draw each kind of upright line."""
     if ax is None:
-        pyplot = checks.import_extra("matplotlib.pyplot", "plot")
-        _, ax = pyplot.subplots(figsize=FIGURE_SIZE, layout="constrained")
+        ax = new_axes(FIGURE_SIZE)
     _draw_curves(curves, ax)
     for name, time in marks.items():
         if time is not None:
@@ -87,11 +87,8 @@ def _scale(curves: Curves, ax: Any) -> None:
     # On a linear axis, a high start or one spike would press the rest of the run flat.
     if len(values) and values.min() > 0 and values.max() > 4 * max(map(_typical, known)):
         ax.set_yscale("log")
-        ticker = checks.import_extra("matplotlib.ticker", "plot")
         is_narrow = values.max() < 300 * values.min()
-        ax.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))
-        ax.yaxis.set_major_formatter("{x:g}")
-        ax.yaxis.set_minor_formatter(ticker.NullFormatter())
+        label_log_axis(ax.yaxis, (1, 2, 5) if is_narrow else (1,))
         label += " (log scale)"
     ax.set(xlabel=curves.unit.capitalize(), ylabel=label)
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import kernels, walk
+from kerasreg._core.anatomy import distinct, kernels, walk
 from kerasreg._core.keras_internals import KerasChanged, no_checkpointing
 from kerasreg._core.tensors import Shape, Tensor
 from kerasreg.layers._parts.random_layer import RandomLayer
@@ -89,7 +89,7 @@ class DropConnect(RandomLayer, Wrapper):
                 [w for w in weights if f"/{w.path}".endswith(f"/{name}")]
                 for name in self.weight_names
             ]
-            chosen, matched = list({id(w): w for g in groups for w in g}.values()), all(groups)
+            chosen, matched = distinct(w for group in groups for w in group), all(groups)
         if not matched:
             expected = f"names of weights of '{self.layer.name}': {[w.path for w in weights]}"
             raise checks.invalid("weight_names", expected, self.weight_names)

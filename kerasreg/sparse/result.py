@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasreg._core import checks
+from kerasreg._core.plotting import label_log_axis, new_axes
 
 _NAMES_SHOWN = 30
 
@@ -43,16 +43,12 @@ class FeatureSelection:
     def plot(self, ax: Any = None) -> Any:
         """Draws validation loss against the number of columns. Returns the Matplotlib axes."""
         if ax is None:
-            pyplot = checks.import_extra("matplotlib.pyplot", "plot")
-            _, ax = pyplot.subplots(figsize=(6.5, 4), layout="constrained")
+            ax = new_axes((6.5, 4))
         kept = int(self.support.sum())
         ax.plot(list(self.losses), list(self.losses.values()), "o-", label="validation loss")
         ax.axvline(kept, color="grey", linestyle="--", label=f"chosen ({kept})")
         ax.set(xscale="log", xlabel="Number of columns (log scale)", ylabel="Validation loss")
-        ticker = checks.import_extra("matplotlib.ticker", "plot")
-        ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-        ax.xaxis.set_major_formatter("{x:g}")
-        ax.xaxis.set_minor_formatter(ticker.NullFormatter())
+        label_log_axis(ax.xaxis)
         ax.spines[["top", "right"]].set_visible(False)
         ax.legend(frameon=False)
         return ax

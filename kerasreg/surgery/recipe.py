@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import has_call, has_recorded_graph, walk
+from kerasreg._core.anatomy import distinct, has_call, has_recorded_graph, walk
 from kerasreg._core.graph import input_specs
 from kerasreg._core.keras_internals import forget_compiled_steps, seed_generators
 from kerasreg._core.scopes import shadowed
@@ -151,7 +151,7 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
         added = [
             g for g in (self._hooks.noise.seed_generator, *generators) if id(g.state) not in held
         ]
-        added = list({id(generator): generator for generator in added}.values())
+        added = distinct(added)
         listed.extend(added)
         try:
             yield

@@ -18,7 +18,6 @@ from kerasreg.techniques.edits import CannotCopy, Edits, was_added
 from kerasreg.techniques.flow import units
 from kerasreg.techniques.hooks import Hooks
 from kerasreg.techniques.inputs import channel_axis, is_image, is_picture_of, pixel_axes
-from kerasreg.techniques.profile import Profile
 from kerasreg.techniques.target import Target, no_place
 from kerasreg.techniques.technique import Changes, Technique
 
@@ -142,16 +141,6 @@ class Augmentation(Technique):
                 "these layers move pixels, and the model's labels are images that would stay put. "
                 "Transform both together in the data pipeline, or keep to changes of colour.",
             )
-
-    @staticmethod
-    def advise(profile: Profile) -> list[str]:
-        if not profile.image_channels or profile.augments:
-            return []
-        if profile.image_channels != 3:
-            # Grey images tend to be centred and to face one way, as digits and scans do.
-            return ["augmentation=keras.layers.RandomTranslation(0.04, 0.04)"]
-        layers = 'keras.layers.RandomTranslation(0.1, 0.1), keras.layers.RandomFlip("horizontal")'
-        return [f"augmentation=[{layers}]"]
 
 
 def _moves_pixels(run: Any, grey: np.ndarray) -> bool:

@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import children, float_kernels, has_graph, walk
+from kerasreg._core.anatomy import children, float_kernels, has_graph, has_plain_kernel, walk
 from kerasreg._core.scopes import shadowed
 from kerasreg._core.tensors import Tensor, densify
 from kerasreg.layers import DropConnect as Wrapper
@@ -68,7 +68,7 @@ class DropConnect(Technique):
             if own is not None:
                 handler = functools.partial(self._run_rerated, own)
                 hooks.on_layer(own, handler, adds_noise=self.dropconnect > 0)
-            elif type(layer) is keras.layers.Dense and _is_plain(layer):
+            elif type(layer) is keras.layers.Dense and has_plain_kernel(layer):
                 hooks.on_layer(layer, functools.partial(self._run_dense, layer, hooks.noise))
             else:
                 handler = functools.partial(self._run, layer, default_weights(layer), hooks.noise)
@@ -119,7 +119,7 @@ class DropConnect(Technique):
             stack = edits.stack(layer)
             old = stack.wrappers.pop(Wrapper, {})
             is_dense = type(stack.core) in (keras.layers.Dense, DropConnectDense)
-            if is_dense and _is_plain(stack.core) and id(layer) not in held:
+            if is_dense and has_plain_kernel(stack.core) and id(layer) not in held:
                 stack.core = self._converted(stack.core, target.seed(), edits)
             elif self.dropconnect:
                 stack.wrappers[Wrapper] = {**old, "rate": self.dropconnect, "seed": target.seed()}
@@ -148,19 +148,6 @@ class DropConnect(Technique):
             params["dropconnect_inference"] = inference
         return params
 
-    @staticmethod
-    def advise(profile: Profile) -> list[str]:
-        is_suited = profile.recurrent and profile.has_hidden_layer and not profile.image_channels
-        return ["dropconnect=0.3"] if is_suited and not profile.dropconnect else []
-
-    @staticmethod
-    def relax(profile: Profile) -> list[str]:
-        return ["dropconnect=0"] if profile.dropconnect else []
-
 
 def _own(layer: keras.Layer) -> keras.Layer | None:
     return next((part for part in nesting(layer) if isinstance(part, DROPCONNECTS)), None)
-
-
-def _is_plain(dense: keras.Layer) -> bool:
-    return not (dense.lora_enabled or dense.quantization_mode)

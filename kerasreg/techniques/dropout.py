@@ -25,8 +25,6 @@ from kerasreg.techniques.profile import Profile
 from kerasreg.techniques.target import Target, no_place
 from kerasreg.techniques.technique import Changes, Technique
 
-_HIGHEST_RATE = 0.5
-
 
 @dataclasses.dataclass
 class Dropout(Technique):
@@ -134,19 +132,3 @@ class Dropout(Technique):
         if not profile.has_hidden_layer:
             return {}
         return {"dropout": trial.suggest_float("dropout", 0.0, 0.7, step=0.1)}
-
-    @staticmethod
-    def advise(profile: Profile) -> list[str]:
-        if profile.learns_photographs and profile.has_hidden_layer and not profile.dropout:
-            return ["dropout=0.1"]
-        is_used_up = profile.dropout >= _HIGHEST_RATE
-        if not profile.has_hidden_layer or profile.image_channels == 3 or is_used_up:
-            return []
-        if profile.recurrent and not (profile.dropconnect or profile.image_channels):
-            return []  # DropConnect comes first there.
-        first = 0.2 if profile.image_channels else 0.3
-        return [f"dropout={min(max(first, profile.dropout + 0.2), _HIGHEST_RATE):.2g}"]
-
-    @staticmethod
-    def relax(profile: Profile) -> list[str]:
-        return ["dropout=0"] if profile.dropout else []

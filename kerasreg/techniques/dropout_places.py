@@ -10,7 +10,7 @@ import dataclasses
 
 import keras
 
-from kerasreg._core.anatomy import walk
+from kerasreg._core.anatomy import distinct, walk
 from kerasreg.layers._parts.kinds import dropout_rates
 from kerasreg.layers._parts.wrapper import nesting
 from kerasreg.techniques.flow import Step
@@ -82,7 +82,7 @@ def find_places(target: Target, includes_frozen: bool) -> Places:
             finishing(s) for s in weighted if s.operation in chosen and _feeds_output_layer(s)
         ]
     return Places(
-        own=_distinct([step.operation for step in own]),
+        own=distinct([step.operation for step in own]),
         before=_always(steps, heads),
         after=_ends(steps, chains),
     )
@@ -127,14 +127,10 @@ def _starts_head(step: Step, skipping: set[Step]) -> bool:
     return any(earlier in skipping for earlier in back_to_last_kernels(step))
 
 
-def _distinct(layers: list[keras.Layer]) -> list[keras.Layer]:
-    return list({id(layer): layer for layer in layers}.values())
-
-
 def _always(steps: list[Step], wanted: list[Step]) -> list[keras.Layer]:
     """The layers of the wanted steps that are not also called elsewhere."""
     elsewhere = {id(step.operation) for step in set(steps) - set(wanted)}
-    return _distinct([step.operation for step in wanted if id(step.operation) not in elsewhere])
+    return distinct([step.operation for step in wanted if id(step.operation) not in elsewhere])
 
 
 def _ends(steps: list[Step], chains: list[list[Step]]) -> list[keras.Layer]:
@@ -155,4 +151,4 @@ def _ends(steps: list[Step], chains: list[list[Step]]) -> list[keras.Layer]:
                     found.append(usable[-1])
                     break
     order = {id(layer): i for i, step in enumerate(steps) for layer in (step.operation, *step.ends)}
-    return sorted(_distinct(found), key=lambda layer: order[id(layer)])
+    return sorted(distinct(found), key=lambda layer: order[id(layer)])

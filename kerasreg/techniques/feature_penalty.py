@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import walk
+from kerasreg._core.anatomy import distinct, has_plain_kernel, walk
 from kerasreg._core.tensors import Tensor
 from kerasreg._core.training_penalty import TrainingPenalty
 from kerasreg.layers._parts.wrapper import nesting
@@ -65,7 +65,7 @@ class FeaturePenalty(Technique):
 
     def _layers(self, target: Target) -> list[keras.Layer]:
         first = (step.operation for step in target.flow.steps if _reads_columns(step))
-        layers = list({id(layer): layer for layer in first if layer in target.chosen}.values())
+        layers = distinct(layer for layer in first if layer in target.chosen)
         if self.feature_penalty and not layers:
             raise no_place(
                 "feature_penalty",
@@ -112,7 +112,7 @@ def _reads_columns(step: Step) -> bool:
     if isinstance(dense, MemberDense):
         is_plain = dense.shared
     else:
-        is_plain = isinstance(dense, keras.layers.Dense) and not dense.lora_enabled
+        is_plain = isinstance(dense, keras.layers.Dense) and has_plain_kernel(dense)
     if not (is_plain and all(kernel.trainable for kernel in step.kernels)):
         return False
     earlier = (kernel for source in back_to_last_kernels(step) for kernel in source.kernels)

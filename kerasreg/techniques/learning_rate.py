@@ -5,7 +5,7 @@ import dataclasses
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.optimizer_parts import constant_rate
+from kerasreg._core.optimizer_parts import constant_rate, unscaled
 from kerasreg.techniques.edits import Edits
 from kerasreg.techniques.target import Target, no_place
 from kerasreg.techniques.technique import Technique
@@ -14,7 +14,7 @@ from kerasreg.techniques.technique import Technique
 def set_rate(model: keras.Model, rate: float) -> None:
     if constant_rate(model) is None:
         raise no_place("learning_rate", "it needs a compiled model with one constant rate.")
-    getattr(model.optimizer, "inner_optimizer", model.optimizer).learning_rate = rate
+    unscaled(model.optimizer).learning_rate = rate
 
 
 @dataclasses.dataclass

@@ -20,7 +20,6 @@ from kerasreg.techniques.inputs import (
     pixel_axes,
     token_inputs,
 )
-from kerasreg.techniques.profile import Profile
 from kerasreg.techniques.target import Target, no_place
 from kerasreg.techniques.technique import Changes, Technique
 
@@ -92,10 +91,6 @@ class Mixing(Technique):
         return keras.tree.pack_sequence_as(inputs, mixed), functools.partial(
             _mixed_loss, hooks.model, share
         )
-
-    @staticmethod
-    def advise(profile: Profile) -> list[str]:
-        return ["mixup=0.4", "cutmix=1.0"] if profile.learns_photographs else []
 
 
 def _dense(x: Any) -> Tensor:

@@ -93,10 +93,6 @@ class Penalty(Technique):
             if name in penalty
         }
 
-    @staticmethod
-    def relax(profile: Profile) -> list[str]:
-        return ["l2=0"] if profile.penalized else []
-
 
 def _penalised(layer: keras.Layer) -> list[keras.Variable]:
     """The kernels, but for those that carry a layer's own penalty, such as a KL term."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import keras
 
 from kerasreg import layers
-from kerasreg._core.anatomy import NORMALIZATIONS
+from kerasreg._core.anatomy import NORMALIZATIONS, distinct
 from kerasreg.techniques.flow import Flow, Step
 
 _POOLINGS = tuple(
@@ -75,9 +75,7 @@ def hidden_layers(flow: Flow) -> list[keras.Layer]:
     """The layers with a kernel that are hidden wherever they are called."""
     weighted = [step for step in flow.steps if step.kernels]
     final = {id(step.operation) for step in weighted if not is_hidden(step)}
-    return list(
-        {id(s.operation): s.operation for s in weighted if id(s.operation) not in final}.values()
-    )
+    return distinct(step.operation for step in weighted if id(step.operation) not in final)
 
 
 def body(flow: Flow) -> set[Step]:

@@ -1,4 +1,4 @@
-"""What a technique offers to `recipe`, `regularize`, `tune` and the advice."""
+"""What a technique offers to `recipe`, `regularize` and `tune`."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -37,13 +37,3 @@ class Technique:
     def suggest(trial: Any, profile: Profile) -> dict[str, Any]:
         """Draws arguments for `regularize` from an Optuna trial."""
         return {}
-
-    @staticmethod
-    def advise(profile: Profile) -> list[str]:
-        """Its arguments, as code, in the recipe that suits this kind of model."""
-        return []
-
-    @staticmethod
-    def relax(profile: Profile) -> list[str]:
-        """The arguments, as code, that take it out of a model that has it."""
-        return []

@@ -76,12 +76,6 @@ class WeightDecay(Technique):
             return {}
         return {"weight_decay": trial.suggest_float("weight_decay", 1e-2, 10.0, log=True)}
 
-    @staticmethod
-    def advise(profile: Profile) -> list[str]:
-        # Decay is multiplied by the learning rate, so under a higher one this would be too much.
-        suits = profile.adam_rate is not None and profile.adam_rate <= 1e-3
-        return ["weight_decay=0.1"] if profile.learns_photographs and suits else []
-
 
 def _with_settings(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """`Proximal` nests the config of the optimizer that it wraps."""

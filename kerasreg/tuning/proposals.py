@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from kerasreg._core.anatomy import walk
-from kerasreg._core.optimizer_parts import constant_rate
+from kerasreg._core.optimizer_parts import constant_rate, unscaled
 from kerasreg.layers.member_dense import MemberDense
 from kerasreg.optimizers import Proximal
 from kerasreg.surgery.regularize import regularize
@@ -76,7 +76,7 @@ class Proposals:
             profile = dataclasses.replace(profile, has_hidden_layer=False)
         ensemble = None if profile.image_channels else _copy(model, ensemble=2)
         parts = walk(ensemble) if ensemble else []
-        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        optimizer = unscaled(model.optimizer)
         return cls(
             profile,
             constant_rate(model),

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from kerasreg._core.anatomy import walk
+from kerasreg._core.optimizer_parts import unscaled
 from kerasreg.callbacks.scoring.batch_statistics import BatchStatistics
 from kerasreg.callbacks.scoring.examples import Examples
 from kerasreg.callbacks.state.averaging import RunningAverage, Weights
@@ -66,8 +67,7 @@ class Averages:
 
 
 def uses_ema(model: Any) -> bool:
-    optimizer = getattr(model, "optimizer", None)
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = unscaled(getattr(model, "optimizer", None))
     parts = getattr(optimizer, "optimizers", [optimizer])
     return any(getattr(part, "use_ema", False) for part in parts)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from kerasreg._core.anatomy import has_graph, kernels
+from kerasreg._core.anatomy import distinct, has_graph, kernels
 from kerasreg._core.batches import Batch
 from kerasreg._core.graph import Graph, Node, lookup, replay, trace
 from kerasreg._core.probe import Probe
@@ -31,7 +31,7 @@ class FrozenBase:
             else:
                 self._frozen.append(node)
         used = [t for node in self._rest for t in node.inputs] + keras.tree.flatten(graph.outputs)
-        self._features = list({id(t): t for t in used if id(t) not in changing}.values())
+        self._features = distinct(t for t in used if id(t) not in changing)
         self._entry = keras.Model(graph.inputs, keras.tree.flatten(graph.inputs))
         self._probe = Probe(model, self._extract)
 

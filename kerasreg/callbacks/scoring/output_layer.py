@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from kerasreg._core.anatomy import leaves, walk
+from kerasreg._core.anatomy import has_plain_kernel, leaves, walk
 from kerasreg._core.compiled_loss import CompiledLoss
 from kerasreg._core.probe import abstract_call
 from kerasreg._core.scopes import intercepted
@@ -51,7 +51,7 @@ class OutputLayer:
         if not heads or sum(layer is heads[-1] for layer in heads) > 1:
             raise NotFoldable("the model does not end in a Dense or convolutional layer of its own")
         head = _unwrapped(heads[-1])
-        if getattr(head, "lora_enabled", False) or head.quantization_mode or not head.trainable:
+        if not has_plain_kernel(head) or not head.trainable:
             raise NotFoldable(f"'{head.name}' is frozen, quantized or under LoRA")
         if isinstance(head, DropConnectDense) and not head.predicts_as_dense:
             raise NotFoldable(f"'{head.name}' uses Gaussian inference")

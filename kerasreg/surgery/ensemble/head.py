@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from kerasreg._core.anatomy import kernels, walk
+from kerasreg._core.anatomy import has_plain_kernel, kernels, walk
 from kerasreg._core.graph import Graph, Node
 from kerasreg.layers import DropConnectDense
 
@@ -26,7 +26,7 @@ def dense_in(operation: Any) -> Any:
     dense = operation.layer if is_wrapped else operation
     if type(dense) not in (keras.layers.Dense, DropConnectDense):
         return None
-    if dense.lora_enabled or dense.quantization_mode or not dense.kernel.trainable:
+    if not has_plain_kernel(dense) or not dense.kernel.trainable:
         return None
     return dense
 

@@ -2,7 +2,7 @@
 
 import keras
 
-from kerasreg._core.anatomy import has_graph, is_stock, kernels
+from kerasreg._core.anatomy import has_graph, has_plain_kernel, is_stock, kernels
 from kerasreg.techniques.profile import Profile
 
 _ARGUMENTS = "ensemble=16, dropout=0.1, feature_penalty=1e-3"
@@ -30,4 +30,4 @@ def _is_columns(x: keras.KerasTensor) -> bool:
 def _is_plain_dense(layer: keras.Layer) -> bool:
     if type(layer) is not keras.layers.Dense:
         return False
-    return layer.trainable and not layer.lora_enabled and not layer.quantization_mode
+    return layer.trainable and has_plain_kernel(layer)
