@@ -1,10 +1,13 @@
-"""Saves every serialisable object of this release, for test_contract.py to keep loading."""
+"""Saves this release's objects, for test_contract.py and test_pickles.py to keep loading."""
 
+import gzip
 import json
+import pickle
 
 import keras
 import numpy as np
 from exports import EXPORTS, IN_MODELS, INPUT_SHAPE, make, model_with
+from pickled import numbers_in, results
 from support import ROOT, normal
 
 import kerasreg
@@ -30,6 +33,17 @@ def ensemble():
     return kerasreg.regularize(model, ensemble=3, **options)
 
 
+def save_results(version):
+    """What the functions return, beside the numbers that each result gives."""
+    saved = results()
+    # Pickled first, so that whatever a result works out on demand is left to the reader.
+    contents = pickle.dumps(saved)
+    numbers = numbers_in(saved)
+    path = ROOT / "tests/saved" / f"{version}-results.pickle.gz"
+    path.write_bytes(gzip.compress(contents, mtime=0))
+    np.savez_compressed(path.with_name(f"{version}-results.npz"), **numbers)
+
+
 if __name__ == "__main__":
     keras.utils.set_random_seed(0)
     version, y = kerasreg.__version__, normal(4, 2, seed=1)
@@ -39,3 +53,4 @@ if __name__ == "__main__":
     names = [name for name in EXPORTS if name not in (*IN_MODELS, "Proximal")]
     configs = [keras.saving.serialize_keras_object(make(name)) for name in names]
     path.with_suffix(".json").write_text(json.dumps(configs, indent=1) + "\n")
+    save_results(version)
