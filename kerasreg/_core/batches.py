@@ -1,7 +1,7 @@
 """Data as users hold it, as batches of NumPy arrays."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -32,6 +32,21 @@ class Batch(NamedTuple):
 
     def take(self, rows: slice | np.ndarray) -> Batch:
         return self.map(lambda array: array[rows])
+
+    def split(self, rows: int) -> Iterator[Batch]:
+        return (self.take(slice(start, start + rows)) for start in range(0, self.size, rows))
+
+    def weights(self, class_weight: Mapping[Any, float] | None) -> Any:
+        """The sample weights, or else each example's class weight as `fit` finds it, or None."""
+        if self.sample_weight is not None or not class_weight:
+            return self.sample_weight
+        labels = self.y
+        if labels.ndim > 1:
+            labels = labels.argmax(axis=-1) if labels.shape[-1] > 1 else labels[..., 0]
+        classes, places = np.unique(np.round(labels).astype(int), return_inverse=True)
+        by_class = {int(key): value for key, value in class_weight.items()}
+        weights = np.array([by_class.get(c, 1.0) for c in classes.tolist()], "float32")
+        return weights[places].reshape(labels.shape)
 
     def for_keras(self) -> Batch:
         """With sparse matrices made dense, floats in Keras's precision and text as tensors."""
@@ -74,12 +89,29 @@ def _as_arrays(value: Any) -> Any:
     return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
 
 
+def to_dense(array: Any) -> Any:
+    """A SciPy matrix as a NumPy array. Anything else is returned as it is."""
+    return array.toarray() if hasattr(array, "toarray") else array
+
+
+def is_text(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind in "OSU"
+
+
+def check_labels(name: str, labels: np.ndarray, classes: int) -> None:
+    """Raises unless each label is the number of a class. JAX would silently score it as zero."""
+    if not np.isin(labels, np.arange(classes)).all():
+        raise ValueError(
+            f"`{name}` has labels from {labels.min()} to {labels.max()}, "
+            f"but the model predicts classes 0 to {classes - 1}."
+        )
+
+
 def _for_keras(array: Any) -> Any:
-    if hasattr(array, "toarray"):
-        array = array.toarray()
+    array = to_dense(array)
     if not isinstance(array, np.ndarray):
         return array
-    if array.dtype.kind in "OSU":
+    if is_text(array):
         return keras.ops.convert_to_tensor(array, "string")
     return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array
 
@@ -132,7 +164,7 @@ def joined(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
     group: list[Batch] = []
     for batch in batches:
         if group and not (
-            sum(b.size for b in group) + batch.size <= rows and _fit(group[0], batch)
+            sum(b.size for b in group) + batch.size <= rows and _can_join(group[0], batch)
         ):
             yield _concatenate(group)
             group = []
@@ -141,7 +173,7 @@ def joined(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
         yield _concatenate(group)
 
 
-def _fit(first: Batch, second: Batch) -> bool:
+def _can_join(first: Batch, second: Batch) -> bool:
     pairs = zip(arrays_in(first), arrays_in(second))
     return all(isinstance(a, np.ndarray) and a.shape[1:] == b.shape[1:] for a, b in pairs)
 

@@ -103,17 +103,6 @@ class CompiledLoss:
             return logits
         return keras.ops.sigmoid(logits) if self.kind == "binary" else keras.ops.softmax(logits)
 
-    def check_labels(self, name: str, labels: np.ndarray, classes: int) -> None:
-        """JAX would silently score a label that is out of range as zero."""
-        if self.kind != "sparse":
-            return
-        labels = labels[labels != self.ignore_class]
-        if labels.size and not 0 <= labels.min() <= labels.max() < classes:
-            raise ValueError(
-                f"`{name}` has labels from {labels.min()} to {labels.max()}, "
-                f"but the model predicts classes 0 to {classes - 1}."
-            )
-
     def of_constant(self, labels: np.ndarray, weights: np.ndarray | None = None) -> float:
         """The weighted mean loss of the best prediction that ignores the inputs."""
         labels = labels.reshape(len(labels), -1).astype("float64")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kerasreg._core import checks
-from kerasreg.callbacks.scoring.streams import Replay
+from kerasreg._core.data import Replay
 
 Rule = Callable[..., bool]
 

@@ -17,7 +17,6 @@ from sklearn.base import clone
 from support import assert_same_weights, classifier, normal
 
 from kerasreg.callbacks import EarlyStopping
-from kerasreg.callbacks.scoring import examples
 
 
 def fit(model, *callbacks, train=TRAIN, epochs=4, **options):
@@ -115,7 +114,7 @@ def test_a_large_stream_is_read_again_and_a_small_one_is_not(monkeypatch):
 
     reads = []
     for limit in (10**6, 1000):
-        monkeypatch.setattr(examples, "SMALL_BYTES", limit)
+        monkeypatch.setattr("kerasreg._core.data.SMALL_BYTES", limit)
         model, data = classifier(), Counted(VAL)
         stop = EarlyStopping(validation_data=data)
         fit(model, stop, epochs=3)

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 
 from kerasreg._core.anatomy import walk
+from kerasreg._core.data import Examples
 from kerasreg._core.optimizer_parts import unscaled
 from kerasreg.callbacks.scoring.batch_statistics import BatchStatistics
-from kerasreg.callbacks.scoring.examples import Examples
 from kerasreg.callbacks.state.averaging import RunningAverage, Weights
 
 

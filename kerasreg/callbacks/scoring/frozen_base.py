@@ -8,11 +8,10 @@ import keras
 
 from kerasreg._core.anatomy import distinct, has_graph, kernels
 from kerasreg._core.batches import Batch
+from kerasreg._core.data import SMALL_BYTES, Examples, Replay
 from kerasreg._core.graph import Graph, Node, lookup, replay, trace
 from kerasreg._core.probe import Probe
 from kerasreg._core.scopes import all_variables, discarding_updates
-from kerasreg.callbacks.scoring.examples import SMALL_BYTES, Examples
-from kerasreg.callbacks.scoring.streams import Replay
 
 
 class FrozenBase:
@@ -53,7 +52,7 @@ class FrozenBase:
             Batch(tuple(self._probe.predict_on_batch(batch.x)), *batch[1:])
             for batch in examples.batches()
         )
-        reading = dataclasses.replace(examples.reading, steps=None, preprocess=None)
+        reading = dataclasses.replace(examples.options, steps=None, preprocess=None)
         return Examples(examples.name, Replay(iter(list(batches))), reading)
 
     def __call__(self, features: Any, training: bool = False) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kerasreg._core.batches import arrays_in, is_finite
+from kerasreg._core.batches import arrays_in, check_labels, is_finite
 from kerasreg._core.compiled_loss import CompiledLoss
 from kerasreg._core.probe import abstract_call
 from kerasreg.callbacks.scoring.keras_scorer import KerasScorer
@@ -35,5 +35,6 @@ def check_given(model: keras.Model, scorer: KerasScorer) -> dict[str, Any]:
         if suspects_inputs and not is_finite(batch.x):
             raise ValueError(f"`{name}` has NaN or infinite inputs.")
         if loss is not None and classes:
-            loss.check_labels(name, arrays_in(batch.y)[0], classes)
+            labels = arrays_in(batch.y)[0]
+            check_labels(name, labels[labels != loss.ignore_class], classes)
     return logs

@@ -12,9 +12,9 @@ import keras
 from kerasreg._core.anatomy import fixed_batch_size
 from kerasreg._core.batches import ELEMENTS_PER_CALL, arrays_in, example_width
 from kerasreg._core.compiled_loss import CompiledLoss, is_summed
+from kerasreg._core.data import Examples
 from kerasreg._core.keras_internals import KerasChanged
 from kerasreg.callbacks.monitor import as_number
-from kerasreg.callbacks.scoring.examples import Examples
 from kerasreg.callbacks.scoring.frozen_base import FrozenBase
 from kerasreg.callbacks.scoring.keras_scorer import KerasScorer
 from kerasreg.callbacks.scoring.output_layer import NotFoldable, OutputLayer, trace_calls

@@ -9,10 +9,10 @@ import keras
 
 from kerasreg._core.anatomy import is_stock
 from kerasreg._core.compiled_loss import evaluates_as_compiled
+from kerasreg._core.data import Examples
 from kerasreg._core.keras_internals import kept_on_failure, swap_compiled_step
 from kerasreg._core.scopes import preserved_state
 from kerasreg._core.tensors import widen
-from kerasreg.callbacks.scoring.examples import Examples
 from kerasreg.callbacks.scoring.score import Score, is_close
 
 
@@ -41,7 +41,7 @@ class KerasScorer:
 
     def first_batch_logs(self, times: int = 1) -> list[dict[str, Any]]:
         model, batch = self._model, self.examples.first
-        is_own = self._is_raw and not self.examples.reading.preprocess
+        is_own = self._is_raw and not self.examples.options.preprocess
         evaluate = type(model).evaluate if is_own else keras.Model.evaluate
         arguments = {**batch._asdict(), "batch_size": batch.size, "return_dict": True}
         with self._testing():
@@ -56,8 +56,8 @@ class KerasScorer:
         model, examples = self._model, self.examples
         # A model's own `evaluate` may preprocess, which must happen once. Ours cannot add
         # class weights to a raw stream, so there the preprocessing is ours too.
-        is_own = self._is_raw and not (with_class_weights and examples.reading.preprocess)
-        arguments = examples.evaluate_arguments(with_class_weights, preprocessed=not is_own)
+        is_own = self._is_raw and not (with_class_weights and examples.options.preprocess)
+        arguments = examples.evaluate_arguments(with_class_weights, is_preprocessed=not is_own)
         evaluate = type(model).evaluate if is_own else keras.Model.evaluate
         return evaluate(model, **arguments, verbose=0, return_dict=True)
 

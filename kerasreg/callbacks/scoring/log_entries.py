@@ -9,7 +9,7 @@ import numpy as np
 
 from kerasreg._core.batches import arrays_in
 from kerasreg._core.compiled_loss import CompiledLoss, is_summed
-from kerasreg.callbacks.scoring.examples import Examples
+from kerasreg._core.data import Examples
 from kerasreg.callbacks.scoring.score import Score
 from kerasreg.callbacks.scoring.sources import Sources
 

@@ -55,7 +55,7 @@ class LogitSums:
             return self._sums(*batch, inverses, is_half)
 
         def add_example(index: Tensor, totals: dict[str, Tensor]) -> dict[str, Tensor]:
-            # Reading the totals makes each turn wait, where TensorFlow would run ten at once.
+            # ReadOptions the totals makes each turn wait, where TensorFlow would run ten at once.
             index = ops.where(totals["errors"] < 0, 0, index)
             example = (ops.take(part, ops.reshape(index, (1,)), axis=0) for part in batch)
             sums = self._sums(*example, inverses, is_half)  # type: ignore[call-arg]

@@ -13,12 +13,12 @@ from keras import ops
 from kerasreg._core.anatomy import walk
 from kerasreg._core.batches import Batch, arrays_in
 from kerasreg._core.compiled_loss import CompiledLoss, evaluates_as_compiled
+from kerasreg._core.data import Examples
 from kerasreg._core.probe import Probe, gathered
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.scopes import all_variables, discarding_updates
 from kerasreg._core.tensors import Tensor, widen
 from kerasreg.callbacks.scoring import temperature
-from kerasreg.callbacks.scoring.examples import Examples
 from kerasreg.callbacks.scoring.logit_sums import LogitSums
 from kerasreg.callbacks.scoring.output_layer import OutputLayer
 from kerasreg.callbacks.scoring.score import Score, is_close, rounding_of

@@ -10,9 +10,15 @@ import numpy as np
 
 from kerasreg._core.anatomy import fixed_batch_size
 from kerasreg._core.batches import ELEMENTS_PER_CALL, KERAS_BATCH_SIZE, example_width
+from kerasreg._core.data import (
+    Examples,
+    ReadOptions,
+    can_share,
+    is_grain,
+    is_stream,
+    preprocessing_of,
+)
 from kerasreg._core.keras_internals import KerasChanged
-from kerasreg.callbacks.scoring import streams
-from kerasreg.callbacks.scoring.examples import Examples, Reading
 
 
 class Unreadable(Exception):
@@ -81,7 +87,7 @@ def find_sources(model: keras.Model, given: Given, fit: Mapping[str, Any] | None
     return sources
 
 
-def _reading_of_given(model: keras.Model, given: Given, fit: Mapping[str, Any]) -> Reading:
+def _reading_of_given(model: keras.Model, given: Given, fit: Mapping[str, Any]) -> ReadOptions:
     batch_size = (
         given.batch_size
         or fixed_batch_size(model)
@@ -89,9 +95,8 @@ def _reading_of_given(model: keras.Model, given: Given, fit: Mapping[str, Any]) 
         or fit.get("batch_size")
         or KERAS_BATCH_SIZE
     )
-    # A KerasHub task preprocesses in `fit` and `evaluate`, but not when it is called.
-    preprocess = getattr(model, "preprocess_samples", None)
-    return Reading(batch_size, class_weight=fit.get("class_weight"), preprocess=preprocess)
+    preprocess = preprocessing_of(model)
+    return ReadOptions(batch_size, class_weight=fit.get("class_weight"), preprocess=preprocess)
 
 
 def _fit_validation(model: keras.Model, fit: Mapping[str, Any] | None) -> Examples:
@@ -108,7 +113,7 @@ def _fit_validation(model: keras.Model, fit: Mapping[str, Any] | None) -> Exampl
             batch_size = math.ceil(keras.tree.flatten(parts[0])[0].shape[0] / steps)
         if steps:
             steps = math.ceil(steps / model.steps_per_execution) * model.steps_per_execution
-        reading = Reading(batch_size or KERAS_BATCH_SIZE, steps, fit.get("class_weight"))
+        reading = ReadOptions(batch_size or KERAS_BATCH_SIZE, steps, fit.get("class_weight"))
         return Examples("validation_data", data, reading)
     except Exception as error:
         # The callback must run wherever Keras's does.
@@ -123,7 +128,7 @@ def _fit_sample(fit: Mapping[str, Any] | None, validation: Examples) -> Examples
     # An eighth of the validation set keeps the cost low. Small examples cost next to nothing.
     least = np.clip(ELEMENTS_PER_CALL // max(example_width(validation.first.x), 1), 64, 256)
     size = int(np.clip(validation.size // 8, least, 2048))
-    reading = Reading(validation.reading.batch_size, class_weight=fit.get("class_weight"))
+    reading = ReadOptions(validation.options.batch_size, class_weight=fit.get("class_weight"))
     try:
         return Examples.sample("train_data", data, reading, size)
     except Exception as error:
@@ -133,10 +138,10 @@ def _fit_sample(fit: Mapping[str, Any] | None, validation: Examples) -> Examples
 def _shared(kind: str, parts: tuple[Any, ...], steps: int | None) -> Any:
     """The arrays, or the stream if reading it does `fit` no harm."""
     x = parts[0]
-    if not streams.is_stream(x):
+    if not is_stream(x):
         return parts
     try:
-        if streams.can_share(x) or (streams.is_grain(x) and steps):
+        if can_share(x) or (is_grain(x) and steps):
             return x
     except KerasChanged as error:
         raise Unreadable(str(error)) from error

@@ -1,0 +1,295 @@
+"""Reads a user's arrays, datasets, loaders and generators as batches, as often as is needed."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasreg._core import checks, keras_internals
+from kerasreg._core.batches import (
+    KERAS_BATCH_SIZE,
+    Batch,
+    arrays_in,
+    as_batch,
+    is_text,
+    joined,
+    map_arrays,
+    to_numpy,
+)
+
+# A stream up to this size is kept in memory. A larger one is read anew for each pass.
+SMALL_BYTES = 64 * 1024**2
+# A stream of unknown length that passes either limit is taken to be endless.
+_ENDLESS_BATCHES = 50_000
+_ENDLESS_GENERATOR_BYTES = 2 * 1024**3
+_LABELS_KEPT = 2**20
+_INFINITE_CARDINALITY = -1
+
+type Preprocess = Callable[..., Any]
+
+
+# Streams
+
+
+class Replay:
+    """A generator that can be read again, because it keeps what it has handed out."""
+
+    def __init__(self, generator: Iterator[Any]) -> None:
+        self._generator = generator
+        self._seen: list[Batch] = []
+
+    def read(self, name: str) -> Iterator[Batch]:
+        yield from self._seen[:]
+        for item in self._generator:
+            self._seen.append(_copied(name, item))
+            yield self._seen[-1]
+
+
+def rereadable(data: Any) -> Any:
+    """The data as it is, or a `Replay` of it if it is a generator."""
+    return Replay(data) if isinstance(data, Iterator) else data
+
+
+def is_stream(data: Any) -> bool:
+    is_array = hasattr(data, "shape") or isinstance(data, dict | str | tuple | list)
+    return isinstance(data, Replay | keras.utils.PyDataset | Iterable) and not is_array
+
+
+def stream_length(stream: Any) -> float | None:
+    """The number of batches: infinite for an endless stream, None where unknown."""
+    if isinstance(stream, keras.utils.PyDataset):
+        return math.inf if stream.num_batches is None else stream.num_batches
+    cardinality = getattr(stream, "cardinality", None)
+    if callable(cardinality) and int(cardinality()) == _INFINITE_CARDINALITY:
+        return math.inf
+    try:
+        return len(stream)
+    except TypeError:
+        return None
+
+
+def can_share(stream: Any) -> bool:
+    """Whether reading the stream takes no batches away from another reader, such as `fit`."""
+    if isinstance(stream, Iterator):
+        return False
+    if stream_length(stream) not in (None, math.inf):
+        return True
+    # A repeated dataset starts afresh for each reader, unless a generator feeds it.
+    if stream_length(stream) == math.inf and hasattr(stream, "cardinality"):
+        return None not in map(stream_length, keras_internals.dataset_stages(stream))
+    return False
+
+
+def is_grain(stream: Any) -> bool:
+    """Whether this is one of Grain's datasets, which hold no state. KerasHub hides their length."""
+    return type(stream).__module__.startswith("grain.")
+
+
+def read_stream(
+    name: str, stream: Any, order: Callable[[int], Iterable[int]] = range
+) -> Iterator[Batch]:
+    """The stream's batches, in `order` where it can be indexed. `name` is for errors."""
+    if isinstance(stream, Replay):
+        return stream.read(name)
+    items = stream
+    if isinstance(stream, keras.utils.PyDataset):
+        # By index, so that its `on_epoch_end` does not fire.
+        indices = itertools.count() if stream.num_batches is None else order(stream.num_batches)
+        items = (stream[int(index)] for index in indices)
+    return (_copied(name, item) for item in items)
+
+
+def _copied(name: str, item: Any) -> Batch:
+    """A stream's item as a batch of its own, because a stream may fill the same buffer again."""
+    batch = as_batch(name, item if isinstance(item, tuple | list) else (item,))
+    return batch.map(lambda array: array.copy() if isinstance(array, np.ndarray) else array)
+
+
+# KerasHub's preprocessing
+
+
+def preprocessing_of(model: keras.Model) -> Preprocess | None:
+    """What a KerasHub task does to its data in `fit`, `evaluate` and `predict`, but not a call."""
+    has_preprocessor = getattr(model, "preprocessor", True) is not None
+    return getattr(model, "preprocess_samples", None) if has_preprocessor else None
+
+
+def preprocessed(name: str, batch: Batch, preprocess: Preprocess) -> Batch:
+    # Text goes in as lists, because only TensorFlow has tensors of strings.
+    parts = batch.map(lambda array: array.tolist() if is_text(array) else to_numpy(array))
+    return as_batch(name, keras.utils.unpack_x_y_sample_weight(preprocess(*parts)))
+
+
+def preprocessed_inputs(
+    x: Any, preprocess: Preprocess, batch_size: int | None, steps: int | None
+) -> tuple[Any, int | None]:
+    """Whatever `predict` takes, as a stream that the model can be called on, and its `steps`."""
+    if hasattr(x, "element_spec"):
+        return x.map(preprocess), steps
+    if is_stream(x):
+        batches = read_stream("x", x)
+    else:
+        whole, rows = as_batch("x", (x,)), batch_size or KERAS_BATCH_SIZE
+        batches, steps = whole.split(rows), steps or math.ceil(whole.size / rows)
+    return ((preprocessed("x", Batch(batch.x), preprocess).x,) for batch in batches), steps
+
+
+# A set of examples
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """How to read data: `steps` batches of it, or all, each passed through `preprocess`.
+
+    `batch_size` applies to arrays. A stream keeps its own batches.
+    """
+
+    batch_size: int = KERAS_BATCH_SIZE
+    steps: int | None = None
+    class_weight: Mapping[Any, float] | None = None
+    preprocess: Preprocess | None = None
+
+
+class Examples:
+    """A tuple of arrays or a stream, checked once and then readable any number of times.
+
+    `name` is the argument that held the data, for errors.
+
+    Attributes:
+        first: The first batch.
+        size: The number of examples.
+        batch_sizes: The number of examples in each batch.
+        labelled: The targets and weights of the first batches, up to about a million numbers.
+        mean_weight: The mean of each output's weights, in their structure, or None.
+    """
+
+    def __init__(self, name: str, data: Any, options: ReadOptions) -> None:
+        self.name, self.data, self.options = name, data, options
+        self._whole: Batch | None = None
+        self._kept: list[Batch] | None = None
+        if isinstance(data, tuple | list):
+            rows = options.steps and options.steps * options.batch_size
+            self._whole = as_batch(name, data).take(slice(rows))
+        elif not is_stream(data):
+            expected = "(x, y), (x, y, sample_weight), a dataset, a data loader or a generator"
+            raise checks.invalid(name, expected, type(data))
+        elif options.steps is None and stream_length(data) == math.inf:
+            raise self._endless()
+        self._survey()
+
+    @classmethod
+    def sample(cls, name: str, data: Any, options: ReadOptions, size: int) -> Examples:
+        """About `size` examples: spread over `data` where it can be indexed, else the first."""
+        generator = np.random.default_rng(0)
+        if isinstance(data, tuple | list):
+            whole = as_batch(name, data)
+            fitting = SMALL_BYTES * whole.size // max(whole.nbytes, 1)
+            size = max(min(size, fitting or size) // options.batch_size, 1) * options.batch_size
+            if whole.size > size:
+                whole = whole.take(generator.choice(whole.size, size, replace=False))
+            data = whole
+        elif is_stream(data):
+            parts, nbytes = [], 0
+            for part in read_stream(name, data, generator.permutation):
+                parts.append(part)
+                size, nbytes = size - part.size, nbytes + part.nbytes
+                if size <= 0 or nbytes >= SMALL_BYTES:
+                    break
+            data = Replay(iter(parts))
+        return cls(name, data, options)
+
+    def batches(self, rows: int | None = None) -> Iterator[Batch]:
+        """Keras's batches or, given `rows`, fewer and larger ones."""
+        if self._whole is not None and self.options.preprocess is None:
+            parts = self._whole.split(rows or self.options.batch_size)
+        else:
+            parts = self._read() if self._kept is None else iter(self._kept)
+            parts = joined(parts, rows) if rows else parts
+        return (part.for_keras() for part in parts)
+
+    def weights_of(self, batch: Batch) -> Any:
+        """The batch's own sample weights, or else its class weights, or else None."""
+        return batch.weights(self.options.class_weight)
+
+    @property
+    def has_class_weights(self) -> bool:
+        return bool(self.options.class_weight) and self.first.sample_weight is None
+
+    def weight_scale(self, model: keras.Model) -> float:
+        """The factor by which these examples' weights scale the model's loss."""
+        if getattr(model.loss, "reduction", None) == "mean_with_sample_weight":
+            return 1.0
+        return float(np.mean(arrays_in(self.mean_weight) or 1.0)) or 1.0
+
+    def evaluate_arguments(self, with_class_weights: bool, is_preprocessed: bool) -> dict[str, Any]:
+        """These examples as `evaluate` takes them."""
+        as_given = not (is_preprocessed and self.options.preprocess)
+        if self._whole is not None and as_given:
+            whole = self._whole.for_keras()
+            weights = self.weights_of(whole) if with_class_weights else whole.sample_weight
+            batch_size = self.options.batch_size
+            return {"x": whole.x, "y": whole.y, "sample_weight": weights, "batch_size": batch_size}
+        # Keras would fire a `PyDataset`'s `on_epoch_end`.
+        is_passed_on = not isinstance(self.data, Replay | keras.utils.PyDataset)
+        if as_given and is_passed_on and not with_class_weights:
+            return {"x": self.data, "steps": self.options.steps}
+        batches = self.batches()
+        if with_class_weights:
+            batches = (batch._replace(sample_weight=self.weights_of(batch)) for batch in batches)
+        parts = (tuple(part for part in batch if part is not None) for batch in batches)
+        return {"x": parts, "steps": len(self.batch_sizes)}
+
+    def _read(self) -> Iterator[Batch]:
+        options = self.options
+        parts: Iterator[Batch]
+        if self._whole is None:
+            parts = itertools.islice(read_stream(self.name, self.data), options.steps)
+        else:
+            parts = self._whole.split(options.batch_size)
+        if options.preprocess is None:
+            return parts
+        return (preprocessed(self.name, part, options.preprocess) for part in parts)
+
+    def _survey(self) -> None:
+        is_sliced = self._whole is not None and self.options.preprocess is None
+        may_be_endless = self._whole is None and not (
+            self.options.steps or stream_length(self.data)
+        )
+        is_replay = isinstance(self.data, Replay)
+        self.batch_sizes: list[int] = []
+        self.labelled: list[tuple[Any, Any]] = []
+        kept, weight_sums, nbytes, labels = [], [], 0, 0
+        for part in self._read():
+            if not self.batch_sizes:
+                self.first = part.for_keras()
+            self.batch_sizes.append(part.size)
+            nbytes += part.nbytes
+            if may_be_endless and (
+                len(self.batch_sizes) > _ENDLESS_BATCHES
+                or (is_replay and nbytes > _ENDLESS_GENERATOR_BYTES)
+            ):
+                raise self._endless()
+            if not is_sliced and nbytes <= SMALL_BYTES:
+                kept.append(part)
+            targets = part._replace(x=None).for_keras()
+            weights = self.weights_of(targets)
+            weight_sums.append([(w.sum(dtype="float64"), w.size) for w in arrays_in(weights)])
+            labels += sum(getattr(y, "size", 0) for y in arrays_in(targets.y))
+            if labels <= _LABELS_KEPT:
+                self.labelled.append((targets.y, weights))
+        self.size = sum(self.batch_sizes)
+        if self.size == 0:
+            raise ValueError(f"`{self.name}` holds no examples. A generator can be read only once.")
+        self._kept = kept if len(kept) == len(self.batch_sizes) else None
+        means = iter([total / count for total, count in np.sum(weight_sums, axis=0)])
+        self.mean_weight = map_arrays(lambda _: float(next(means)), weights)
+
+    def _endless(self) -> ValueError:
+        return ValueError(
+            f"`{self.name}` is endless, or too long to tell. Pass `validation_steps` to say how "
+            "many batches to score."
+        )
