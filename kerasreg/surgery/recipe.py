@@ -74,13 +74,18 @@ def recipe(
         seed: Makes the noise repeatable.
         verbose: 1 prints what is changed.
     """
-    techniques = requested(locals())
+    arguments = {
+        name: value
+        for name, value in dict(locals()).items()
+        if value is not None and name not in ("model", "verbose")
+    }
+    techniques = requested(arguments)
     if not isinstance(model, keras.Model):
         raise checks.invalid("model", "a Keras model", model)
     if not techniques:
         raise ValueError("`recipe` needs a technique, such as `dropout=0.2`.")
-    seed = checks.optional_integer("seed", seed, minimum=0)
-    return _Recipe(model, techniques, where, seed, bool(verbose))
+    checks.optional_integer("seed", seed, minimum=0)
+    return _Recipe(model, techniques, arguments, bool(verbose))
 
 
 class _Recipe(contextlib.AbstractContextManager[keras.Model]):
@@ -88,12 +93,12 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
         self,
         model: keras.Model,
         techniques: list[Technique],
-        where: Any,
-        seed: int | None,
+        arguments: dict[str, Any],
         verbose: bool,
     ) -> None:
-        self._model, self._techniques, self._where = model, techniques, where
-        self._seed, self._verbose = seed, verbose
+        self._model, self._techniques, self._arguments = model, techniques, arguments
+        self._where, self._seed = arguments.get("where"), arguments.get("seed")
+        self._verbose = verbose
         self._was_entered = False
 
     def __del__(self) -> None:
@@ -115,7 +120,7 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
         model = self._model
         seed = random.getrandbits(32) if self._seed is None else self._seed
         noise_seed, self._plan_seed = derive_seeds(seed, 2)
-        self._hooks = hooks = Hooks(model, noise_seed)
+        self._hooks = hooks = Hooks(model, noise_seed, self._arguments)
         self._inputs, self._printed, self._has_updated = input_specs(model), "", False
         self._knows_inputs = has_recorded_graph(model)
         self._jit = contextlib.ExitStack()

@@ -36,8 +36,10 @@ class _Mode(threading.local):
 class Hooks:
     """Techniques register what to do in training. `clear` undoes all that they registered."""
 
-    def __init__(self, model: keras.Model, seed: int) -> None:
+    def __init__(self, model: keras.Model, seed: int, arguments: dict[str, Any]) -> None:
         self.model = model
+        # The keyword arguments that `recipe` was given, apart from `verbose`.
+        self.arguments = arguments
         self.noise = RandomLayer(seed=seed, name="recipe")
         self.mode = _Mode()
         # Each layer that takes part in the noise, with whether it adds any.

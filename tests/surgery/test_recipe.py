@@ -13,6 +13,7 @@ import kerasreg
 from kerasreg import recipe
 from kerasreg._core.keras_internals import graphs_keep_training_flags
 from kerasreg.optimizers import Proximal
+from kerasreg.techniques.hooks import Hooks
 
 (X, Y), _ = noisy_classes()
 TOKENS = np.random.default_rng(0).integers(0, 9, (len(Y), 5))
@@ -299,3 +300,9 @@ def test_a_loop_of_ones_own_is_checked_when_the_block_ends():
     with recipe(model, dropout=0.2):
         model(X, training=True)
         model.optimizer.apply(gradients, model.trainable_weights)
+
+
+def test_an_open_recipe_tells_its_arguments():
+    with recipe(model := classifier(), dropout=0.2, l2=0, where="hidden", verbose=0):
+        assert Hooks.of(model).arguments == {"dropout": 0.2, "l2": 0, "where": "hidden"}
+    assert Hooks.of(model) is None
