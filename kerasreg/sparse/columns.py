@@ -13,7 +13,7 @@ from kerasreg._core.batches import as_batch
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """`names` are a data frame's, or else positions. `group_of` numbers each column's group."""
+    """The columns of `x`: their `names`, or else positions, and each one's group number."""
 
     names: list[Any]
     group_of: np.ndarray

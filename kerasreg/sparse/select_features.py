@@ -13,10 +13,9 @@ from kerasreg._core.streaming import streamed
 from kerasreg.callbacks import EarlyStopping
 from kerasreg.callbacks.companions import companions
 from kerasreg.callbacks.scoring.examples import Examples, Reading
-from kerasreg.sparse.choice import choose_size
 from kerasreg.sparse.columns import Columns
 from kerasreg.sparse.framing import framed
-from kerasreg.sparse.path import Path
+from kerasreg.sparse.path import PenaltyPath, choose_size
 from kerasreg.sparse.result import FeatureSelection
 
 
@@ -75,7 +74,7 @@ def select_features(
     with preserved_generators():
         checks.new_model(build_model)
         weighted = _weighted(train, fit_arguments), _weighted(validation, fit_arguments)
-        path = Path(new_model(np.ones(len(columns.names), bool)), columns, *weighted, seed)
+        path = PenaltyPath(new_model(np.ones(len(columns.names), bool)), columns, *weighted, seed)
         ranking, support, losses = _search(path, columns, bool(verbose))
         if verbose:
             print(f"Training on the best {support.sum()} columns", flush=True)
@@ -111,7 +110,7 @@ def _weighted(data: Batch, fit_arguments: dict[str, Any]) -> Batch:
 
 
 def _search(
-    path: Path, columns: Columns, verbose: bool
+    path: PenaltyPath, columns: Columns, verbose: bool
 ) -> tuple[np.ndarray, np.ndarray, dict[int, float]]:
     """Each column's rank and whether it is kept, and the loss by the number of columns."""
     count = len(columns.group_sizes)

@@ -10,7 +10,11 @@ from kerasreg.uncertainty.readings import Reading
 
 
 def terms(output: Tensor, origin: Tensor, reading: Reading) -> dict[str, Tensor]:
-    """What one sample adds. Measuring from `origin`, the first sample, avoids cancellation."""
+    """What one sample adds to each sum.
+
+    Outputs are measured from `origin`, the first sample, so that a small variance is not lost to
+    rounding.
+    """
     shift, probability = output - origin, reading.probabilities(output)
     return {
         "shift": shift,
@@ -33,13 +37,13 @@ class Summary:
 
     @property
     def is_classifier(self) -> bool:
-        """Shares of a whole, fitted by a squared error, only look like probabilities."""
+        """Whether it predicts classes. Shares fitted by a squared error also sum to one."""
         loss = self.reading.loss
         return self.probability is not None and (loss is None or loss.is_cross_entropy)
 
     @classmethod
     def of(cls, means: dict[str, np.ndarray], reading: Reading) -> Summary:
-        """`means` holds the mean of each term, and the origin."""
+        """The statistics, from the origin and the mean of each of the `terms`."""
         mean = means["origin"] + means["shift"]
         std = np.sqrt(np.maximum(means["square"] - means["shift"] ** 2, 0))
         if not reading.fits(means["probability"]):

@@ -1,17 +1,24 @@
-"""Random passes through a model, which share whatever no random layer affects."""
+"""Random passes through a model: its noise is on, and all else is in inference mode.
 
+Whatever no random layer affects is computed once, and shared by the passes.
+"""
+
+import contextlib
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras import layers as kl
 from keras import ops
 
+from kerasreg._core.anatomy import takes_training, walk
 from kerasreg._core.graph import Graph, Node, lookup, replay
-from kerasreg._core.scopes import all_variables, discarding_updates
+from kerasreg._core.scopes import all_variables, discarding_updates, intercepted
 from kerasreg._core.tensors import Tensor
-from kerasreg.uncertainty.noise import Noise
+from kerasreg.layers._parts.kinds import is_random
+from kerasreg.techniques.hooks import Hooks
 
 # These treat each row on its own, and draw its noise independently of the other rows'.
 _BY_ROW = (
@@ -22,8 +29,50 @@ _BY_ROW = (
 _ELEMENTS_AT_ONCE = 2**18
 
 
+class Noise:
+    """The model's own noise, and that of the `recipe` block that it is in."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model, self._hooks = model, Hooks.of(model)
+        parts = walk(model)
+        by_recipe = {} if self._hooks is None else self._hooks.noisy
+        self.has_recipe = bool(by_recipe)
+        silenced = {id(p) for part in parts if by_recipe.get(id(part)) is False for p in walk(part)}
+        self._own = {id(part) for part in parts if is_random(part)} - silenced
+        self._random = self._own | {key for key, adds_noise in by_recipe.items() if adds_noise}
+        self._moded = [part for part in parts if takes_training(part)]
+        self._has_drawn = self._random != self._own
+
+    def is_in(self, operation: Any) -> bool:
+        inside = walk(operation) if isinstance(operation, keras.Layer) else []
+        return any(id(part) in self._random for part in inside)
+
+    @contextlib.contextmanager
+    def switched_on(self) -> Iterator[None]:
+        recipe = contextlib.nullcontext() if self._hooks is None else self._hooks.sampling()
+        with recipe, intercepted(self._moded, self._set_mode):
+            yield
+
+    def check_drawn(self) -> None:
+        if not self._has_drawn:
+            raise ValueError(
+                f"Model '{self._model.name}' skips its random layers outside training. Call "
+                "them unconditionally, not under `if training:`."
+            )
+
+    def _set_mode(self, layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Calls a layer with its own `training` flag, so that none leaks to the next layer."""
+        is_noisy = id(layer) in self._own
+        self._has_drawn |= is_noisy
+        if len(args) <= 1:  # Then `training` is not among them, and binding is slow.
+            return call(*args, **{**kwargs, "training": is_noisy})
+        bound = inspect.signature(call).bind(*args, **kwargs)
+        bound.arguments["training"] = is_noisy
+        return call(*bound.args, **bound.kwargs)
+
+
 class Passes:
-    """Without a `graph`, each pass runs the whole model."""
+    """Runs the passes over a batch. Without a `graph`, each pass runs the whole model."""
 
     def __init__(self, model: keras.Model, graph: Graph | None, noise: Noise) -> None:
         self._model, self._graph = model, graph
@@ -66,6 +115,7 @@ def stacked(batch: Tensor, copies: int) -> Tensor:
 
 
 def _goes_by_row(graph: Graph, repeated: list[Node]) -> bool:
+    """Whether one pass over stacked copies of a batch equals a pass over each."""
     made = {id(tensor) for node in repeated for tensor in node.outputs}
     tensors = [tensor for node in repeated for tensor in node.inputs]
     return (
@@ -90,6 +140,8 @@ def _split(graph: Graph, noise: Noise) -> tuple[list[Node], list[Node]]:
 
 
 class _CopyWithMask(keras.Layer):
+    """Copies a tensor with its Keras mask, which only a layer is shown."""
+
     def __init__(self) -> None:
         super().__init__(dtype="float32", autocast=False)
         self.supports_masking = self.built = True

@@ -20,12 +20,11 @@ from kerasreg._core.compiled_loss import by_output
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.scopes import preserved_generators
 from kerasreg.callbacks.scoring.examples import Examples, Reading
-from kerasreg.uncertainty.cache import sampler_of
 from kerasreg.uncertainty.conformal import Conformal
 from kerasreg.uncertainty.moments import Summary
 from kerasreg.uncertainty.prediction import MonteCarloPrediction
 from kerasreg.uncertainty.preprocessing import has_preprocessor, preprocessed
-from kerasreg.uncertainty.sampler import Sampler, Sums
+from kerasreg.uncertainty.sampler import Sampler, Sums, sampler_of
 
 
 def predict_mc(

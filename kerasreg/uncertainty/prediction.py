@@ -48,7 +48,7 @@ class MonteCarloPrediction:
     def _each(
         self, method: Callable[..., Any], coverage: float, for_classifiers: bool
     ) -> list[Any]:
-        """None for the outputs of the other kind, in a model that has both."""
+        """`method`'s result for each output. Beside outputs that it suits, others get None."""
         if not self._calibrated:
             raise ValueError(
                 f"`{method.__name__}` needs examples that the model was not trained on. Pass "

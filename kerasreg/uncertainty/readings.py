@@ -16,7 +16,10 @@ from kerasreg._core.tensors import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """By default an output is tried as a distribution over its last axis, and `fits` decides."""
+    """How to read one output as probabilities.
+
+    Unless it is `binary`, it is tried as a distribution over its last axis, and `fits` decides.
+    """
 
     binary: bool = False
     loss: CompiledLoss | None = None
@@ -27,7 +30,7 @@ class Reading:
         return dataclasses.replace(self.loss, from_logits=False).activate(output)
 
     def entropy(self, xp: Any, probability: Tensor) -> Tensor:
-        """`xp` is `numpy` or `keras.ops`."""
+        """Each example's entropy in nats, computed with `xp`: `numpy` or `keras.ops`."""
         sides = [probability, 1 - probability] if self.binary else [probability]
         terms = sum(-p * xp.log(xp.maximum(p, 1e-30)) for p in sides)
         return xp.sum(terms, axis=-1) if len(probability.shape) > 1 else terms

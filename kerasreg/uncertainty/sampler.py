@@ -1,28 +1,40 @@
-"""The compiled sampling loop behind `predict_mc`."""
+"""The compiled sampling loop behind `predict_mc`, which a model keeps for its next call."""
 
+import numbers
+import types
 from typing import Any
 
 import keras
 from keras import ops
 
-from kerasreg._core.anatomy import has_graph, seed_states
+from kerasreg._core.anatomy import has_graph, seed_states, walk
 from kerasreg._core.graph import trace
+from kerasreg._core.keras_internals import rate_attributes
 from kerasreg._core.probe import Probe
 from kerasreg._core.scopes import all_variables, discarding_updates
 from kerasreg._core.tensors import Tensor, widen
 from kerasreg.layers._parts.random_layer import derive_seeds
 from kerasreg.surgery.ensemble.model import Ensemble
 from kerasreg.surgery.ensemble.spread import member_moments
+from kerasreg.techniques.hooks import Hooks
 from kerasreg.uncertainty import moments
-from kerasreg.uncertainty.noise import Noise
-from kerasreg.uncertainty.passes import Passes, stacked
+from kerasreg.uncertainty.passes import Noise, Passes, stacked
 from kerasreg.uncertainty.readings import readings
 
 Sums = list[dict[str, Tensor]]
 
+_KEY = "_kerasreg_sampler"
+_SETTING_TYPES = (numbers.Number, str, types.FunctionType)
+# Set by `fit`, `evaluate` and `predict` as they go.
+_BOOKKEEPING = ("_", "stop_", "train_function", "test_function", "predict_function")
+
 
 class Sampler:
-    """`probe` predicts the mean terms of each flattened output. `structure` packs those again."""
+    """Draws the samples of one model, and averages `moments.terms` over them.
+
+    `probe` predicts those averages for each flattened output. `structure` is how the model nests
+    its outputs.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         self._model, self._noise = model, Noise(model)
@@ -111,3 +123,34 @@ class Sampler:
                 terms = {k: ops.sum(ops.reshape(terms[k], shapes[k]), axis=0) for k in terms}
             sums.append(terms)
         return sums
+
+
+def sampler_of(model: keras.Model) -> Sampler:
+    """The sampler of the last call, or a new one if the model has changed since."""
+    settings = _settings(model)
+    cached = vars(model).get(_KEY)
+    if cached is None or cached[0] != settings:
+        # Straight into `vars`, so that Keras neither tracks nor saves it.
+        cached = vars(model)[_KEY] = settings, Sampler(model)
+    return cached[1]
+
+
+def _settings(model: keras.Model) -> list[Any]:
+    """Everything about the model that a traced function would not see change."""
+    hooks = Hooks.of(model)
+    return [
+        [(id(part), part.trainable, _attributes(part)) for part in walk(model)],
+        list(map(id, model.variables)),
+        (id(getattr(model, "loss", None)), model.run_eagerly, model.jit_compile),
+        hooks and (hooks, dict(hooks.noisy)),
+    ]
+
+
+def _attributes(layer: keras.Layer) -> dict[str, Any]:
+    """Plain values such as `rate`, `stddev` and `activation`, which a user may have changed."""
+    return rate_attributes(layer) | {
+        name: value
+        for name, value in vars(layer).items()
+        if not name.startswith(_BOOKKEEPING)
+        and (isinstance(value, _SETTING_TYPES) or name == "noise_shape")
+    }

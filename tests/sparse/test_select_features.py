@@ -7,9 +7,9 @@ from support import normal
 
 import kerasreg
 from kerasreg._core.batches import Batch
-from kerasreg.sparse.choice import choose_size
 from kerasreg.sparse.columns import Columns
 from kerasreg.sparse.framing import framed
+from kerasreg.sparse.path import choose_size
 
 X = normal(700, 16)
 # Columns 1 and 2 are uncorrelated with the target, and matter only together.

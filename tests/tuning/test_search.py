@@ -12,8 +12,7 @@ import kerasreg
 from kerasreg.techniques.target import no_place
 from kerasreg.tuning.journal import Entry, Journal
 from kerasreg.tuning.plan import Plan
-from kerasreg.tuning.pruning import is_hopeless
-from kerasreg.tuning.training import Trained, Trainer
+from kerasreg.tuning.training import Trained, Trainer, is_hopeless
 
 TRAIN, VAL = noisy_classes()
 
