@@ -12,9 +12,9 @@ from kerasreg._core.anatomy import is_kernel
 from kerasreg._core.keras_internals import FusedUpdate, variable_index
 from kerasreg._core.optimizer_extension import Extension, base_class
 from kerasreg._core.optimizer_parts import scaled_like
+from kerasreg._core.penalties import TrainingPenalty
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.tensors import Tensor
-from kerasreg._core.training_penalty import TrainingPenalty
 from kerasreg.regularizers import ElasticNet, GroupLasso
 
 __all__ = ["Proximal"]
@@ -122,7 +122,7 @@ class Proximal(FusedUpdate, Extension):
         ]
 
     def _kink(self, index: int) -> _Kink | None:
-        """Read anew each time, because a recipe changes the penalty for a while."""
+        """The corner in a variable's penalty. It is not cached, because a recipe changes it."""
         variable = self.known_variables()[index]
         kink = _kink_of(getattr(variable, "regularizer", None))
         if kink is not None and self._subgradients[index] is None:
@@ -188,7 +188,7 @@ class Proximal(FusedUpdate, Extension):
 
 
 def _value(variable: Any) -> Tensor:
-    """PyTorch would otherwise record the arithmetic for a backward pass."""
+    """The variable as a constant, so that PyTorch records nothing for a backward pass."""
     return ops.stop_gradient(ops.convert_to_tensor(variable))
 
 

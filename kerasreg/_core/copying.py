@@ -13,7 +13,7 @@ from typing import Any
 import keras
 
 from kerasreg._core.anatomy import has_recorded_graph, leaves
-from kerasreg._core.graph import fresh_inputs, trace
+from kerasreg._core.graph import Replacement, fresh_inputs, rewire, trace
 from kerasreg._core.keras_internals import (
     bookkeeping_classes,
     compile_arguments,
@@ -27,7 +27,6 @@ from kerasreg._core.keras_internals import (
 )
 from kerasreg._core.optimizer_extension import Extension, plain_config, public_class
 from kerasreg._core.optimizer_parts import is_multi, rerouted, routed_by, scaled_like
-from kerasreg._core.rewriting import Replacement, rewire
 
 _STATEFUL = (keras.Layer, keras.Variable, keras.random.SeedGenerator, keras.metrics.Metric)
 _PLAIN = (str, bytes, int, float, type(None), type, types.ModuleType)
@@ -39,10 +38,10 @@ def duplicate(layer: keras.Layer) -> keras.Layer:
 
 
 class Copier:
-    """Call it with any value. What has no state that training changes is shared, not copied."""
+    """Copies any value that it is called with, once. What training cannot change is shared."""
 
     def __init__(self) -> None:
-        # The original is kept with its copy, so that its id stays its own.
+        # The original is kept too, or Python could give its id to another object.
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._always_copied = (*_STATEFUL, *bookkeeping_classes())
 
@@ -138,7 +137,7 @@ class Copier:
         return old.__class__(*items) if hasattr(old, "_fields") else tuple(items)
 
     def _function(self, old: types.FunctionType) -> Any:
-        """A function that refers to a layer or a weight must refer to its copy."""
+        """The function, or if it refers to layers or weights, one that refers to their copies."""
         named = {n: old.__globals__[n] for n in old.__code__.co_names if n in old.__globals__}
         named = {name: value for name, value in named.items() if isinstance(value, _STATEFUL)}
         if not named and not _holds_state([_cell_contents(old), old.__defaults__]):
@@ -156,7 +155,7 @@ class Copier:
         return new
 
     def _optimizer(self, old: Any) -> Any:
-        """One with the same settings and fresh state. Variables must have been copied first."""
+        """An optimizer with the same settings and fresh state. Copy the variables first."""
         if isinstance(old, keras.optimizers.LossScaleOptimizer):
             return scaled_like(old, self(old.inner_optimizer))
         if is_multi(old):
@@ -174,7 +173,7 @@ class Copier:
         return type(old).extension(new) if isinstance(old, Extension) else new
 
     def _routes(self, choose: Any) -> Any:
-        """A `MultiOptimizer`'s function may know variables by identity, so it gets originals."""
+        """A `MultiOptimizer`'s function for the copy. It asks `choose` about each original."""
         chosen: dict[int, Any] = {}
 
         def route(variable: keras.Variable) -> Any:

@@ -1,19 +1,20 @@
-"""A Sequential or Functional model as a plain list of calls that can be replayed."""
+"""A model as a graph of calls: how to record it, walk it, run it and change it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 
-from kerasreg._core.anatomy import has_graph, has_recorded_graph
-from kerasreg._core.keras_internals import is_optional
+from kerasreg._core.anatomy import has_graph, has_recorded_graph, kernels
+from kerasreg._core.keras_internals import is_optional, take_graph
 from kerasreg._core.tensors import Tensor
 
 Values = dict[int, Tensor]
 
 
-def _symbols(structure: Any) -> list[keras.KerasTensor]:
+def symbols(structure: Any) -> list[keras.KerasTensor]:
     return [x for x in keras.tree.flatten(structure) if isinstance(x, keras.KerasTensor)]
 
 
@@ -26,32 +27,119 @@ def lookup(structure: Any, values: Values) -> Any:
     )
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """One call of a layer or of a `keras.ops` operation."""
+    """One call of a layer or of a `keras.ops` operation. A model's input has no operation."""
 
     operation: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
+    # The calls whose results this one takes, and those that take its results.
+    sources: list[Node]
+    consumers: list[Node] = dataclasses.field(default_factory=list)
+    is_output: bool = False
+    # The blocks whose only output is this call's, innermost first.
+    ends: list[keras.Layer] = dataclasses.field(default_factory=list)
+    # What `replay` needs. Only `trace` records them.
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    result: Any = None
 
     @property
     def inputs(self) -> list[keras.KerasTensor]:
-        return _symbols((self.args, self.kwargs))
+        return symbols((self.args, self.kwargs))
 
     @property
     def outputs(self) -> list[keras.KerasTensor]:
-        return _symbols(self.result)
+        return symbols(self.result)
+
+    @property
+    def kernels(self) -> list[keras.Variable]:
+        return kernels(self.operation) if isinstance(self.operation, keras.Layer) else []
 
 
 @dataclasses.dataclass
 class Graph:
+    """`nodes` are in the order they run. `entries` stand for the flattened `inputs`."""
+
     inputs: Any
+    entries: list[Node]
     nodes: list[Node]
     outputs: Any
 
     def bind(self, inputs: Any) -> Values:
         return dict(zip(map(id, keras.tree.flatten(self.inputs)), keras.tree.flatten(inputs)))
+
+    def split(self, is_cause: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
+        """The calls that no cause affects, and the causes with all that depends on them."""
+        causes = list(filter(is_cause, self.nodes))
+        affected = {*causes, *downstream(causes)}
+        unaffected = [node for node in self.nodes if node not in affected]
+        return unaffected, [node for node in self.nodes if node in affected]
+
+
+def downstream(starts: Iterable[Node], until: Callable[[Node], Any] | None = None) -> list[Node]:
+    """The calls that depend on these. Each path ends with the first that `until` accepts."""
+    return _reach(starts, lambda node: node.consumers, until)
+
+
+def upstream(starts: Iterable[Node], until: Callable[[Node], Any] | None = None) -> list[Node]:
+    """The calls that these depend on. Each path ends with the first that `until` accepts."""
+    return _reach(starts, lambda node: node.sources, until)
+
+
+def _reach(
+    starts: Iterable[Node],
+    neighbours: Callable[[Node], list[Node]],
+    until: Callable[[Node], Any] | None,
+) -> list[Node]:
+    found: dict[Node, None] = {}
+    pending = [near for start in starts for near in neighbours(start)]
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found[node] = None
+            if not (until and until(node)):
+                pending += neighbours(node)
+    return list(found)
+
+
+class GraphBuilder:
+    """Links calls into a `Graph`, by remembering which call made each tensor."""
+
+    def __init__(self, inputs: Any) -> None:
+        self._inputs = inputs
+        self._nodes: list[Node] = []
+        # The tensor is kept too, or Python could give its id to another.
+        self._makers: dict[int, tuple[Any, Node]] = {}
+        self._entries = [Node(None, []) for _ in keras.tree.flatten(inputs)]
+        self.credit(keras.tree.flatten(inputs), self._entries)
+
+    def add(self, operation: Any, sources: Iterable[Node], outputs: Any) -> Node:
+        node = Node(operation, list(dict.fromkeys(sources)))
+        self._nodes.append(node)
+        self.credit(keras.tree.flatten(outputs), itertools.repeat(node))
+        return node
+
+    def credit(self, tensors: Iterable[Any], makers: Iterable[Node]) -> None:
+        """Notes that each tensor is the result of the call at its place in `makers`."""
+        self._makers.update((id(x), (x, node)) for x, node in zip(tensors, makers))
+
+    def knows(self, tensor: Any) -> bool:
+        return id(tensor) in self._makers
+
+    def maker(self, tensor: Any) -> Node:
+        return self._makers[id(tensor)][1]
+
+    def graph(self, outputs: Any) -> Graph:
+        """The graph of the calls that these outputs depend on."""
+        last = [self.maker(x) for x in symbols(outputs)]
+        for node in last:
+            node.is_output = True
+        needed = {*last, *upstream(last)}
+        nodes = [node for node in self._nodes if node in needed]
+        for node in reversed(nodes):
+            for source in node.sources:
+                source.consumers.append(node)
+        return Graph(self._inputs, self._entries, nodes, outputs)
 
 
 def _call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -106,8 +194,10 @@ def input_specs(model: keras.Model, example: Any = None) -> Any:
 
 
 def trace(model: keras.Model, inline: bool | Callable[[keras.Model], bool] = False) -> Graph:
-    """The model's calls in the order they run. `inline` opens up nested models, or picks some."""
-    nodes: list[Node] = []
+    """The graph of a Sequential or Functional model, which `replay` can run.
+
+    `inline` replaces each nested model by its own calls, or says which nested models to replace.
+    """
 
     def record(operation: Any, *args: Any, **kwargs: Any) -> Any:
         can_inline = inline and _can_inline(operation, args, kwargs)
@@ -118,7 +208,8 @@ def trace(model: keras.Model, inline: bool | Callable[[keras.Model], bool] = Fal
             )
             return lookup(inner.outputs, values)
         result = operation(*args, **kwargs)
-        nodes.append(Node(operation, args, kwargs, result))
+        node = builder.add(operation, map(builder.maker, symbols((args, kwargs))), result)
+        node.args, node.kwargs, node.result = args, kwargs, result
         return result
 
     # A bare view of the graph: `clone_model` would compile a copy, and refuses a Sequential.
@@ -128,12 +219,13 @@ def trace(model: keras.Model, inline: bool | Callable[[keras.Model], bool] = Fal
     else:
         view = keras.Model(model.input, model.output)
     inputs = fresh_inputs(view.input)
+    builder = GraphBuilder(inputs)
     clone = keras.models.clone_model(view, inputs, lambda layer: layer, record)
-    return Graph(inputs, nodes, clone.output)
+    return builder.graph(clone.output)
 
 
 def _can_inline(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Only where the nested model would take its one input as it comes."""
+    """Whether this is a nested model that would pass its one input on without converting it."""
     if not (isinstance(operation, keras.Model) and has_graph(operation)):
         return False
     if len(args) != 1 or len(operation.inputs) != 1 or not isinstance(args[0], keras.KerasTensor):
@@ -141,3 +233,74 @@ def _can_inline(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     given, expected = args[0], operation.inputs[0]
     is_same = (len(given.shape), given.dtype) == (len(expected.shape), expected.dtype)
     return is_same and kwargs.get("mask") is None
+
+
+@dataclasses.dataclass
+class Replacement:
+    """What stands in for one call of a graph.
+
+    `operation` takes the call's arguments, or is None to pass its input through. Each of
+    `before` is applied to the first input, and each of `after` to the first output.
+    """
+
+    operation: Any
+    before: Sequence[keras.Layer] = ()
+    after: Sequence[keras.Layer] = ()
+    kwargs: dict[str, Any] | None = None
+
+
+def rewire(
+    model: keras.Model,
+    graph: Graph,
+    replace: Callable[[Node], Replacement],
+    in_front: Mapping[int, Sequence[keras.Layer]] | None = None,
+) -> None:
+    """Gives `model` this graph with its calls replaced. The model keeps its class and attributes.
+
+    `in_front` holds the layers to put on an input, by its place among the flattened inputs.
+    """
+    inputs, in_front = fresh_inputs(graph.inputs), in_front or {}
+    if isinstance(model, keras.Sequential):
+        chain = [inputs, *in_front.get(0, ())]
+        # Some Keras releases put mask operations in the graph; a Sequential makes its own.
+        for step in (replace(n) for n in graph.nodes if isinstance(n.operation, keras.Layer)):
+            chain += [x for x in (*step.before, step.operation, *step.after) if x is not None]
+        take_graph(model, keras.Sequential(chain, name=model.name))
+        return
+
+    def call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        step = replace(node)
+        if step.kwargs is not None:
+            kwargs = {name: kwargs.get(name, value) for name, value in step.kwargs.items()}
+        args = _through(step.before, args)
+        return _through(
+            step.after, args[0] if step.operation is None else step.operation(*args, **kwargs)
+        )
+
+    starts = [_through(in_front.get(i, ()), x) for i, x in enumerate(keras.tree.flatten(inputs))]
+    outputs = lookup(graph.outputs, replay(graph.nodes, graph.bind(starts), call))
+    take_graph(model, keras.Model(inputs, outputs, name=model.name))
+
+
+def _through(layers: Sequence[keras.Layer], tensors: Any) -> Any:
+    if not layers:
+        return tensors
+    first, *rest = keras.tree.flatten(tensors)
+    for layer in layers:
+        first = layer(first)
+    return keras.tree.pack_sequence_as(tensors, [first, *rest])
+
+
+class Names:
+    """Hands out layer names that differ from each other, as those of one graph must."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+
+    def claim(self, wanted: str) -> str:
+        name, count = wanted, 1
+        while name in self._taken:
+            count += 1
+            name = f"{wanted}_{count}"
+        self._taken.add(name)
+        return name

@@ -18,7 +18,7 @@ from kerasreg._core.optimizer_parts import is_multi, rerouted, scaled_like
 
 
 class Extension(keras.optimizers.Optimizer):
-    """Has the settings of `optimizer`, with fresh state.
+    """An optimizer with the settings of `optimizer`, and fresh state.
 
     Unlike Keras's, its config holds the weight-decay exclusions. Listed variables go by their place
     among the optimizer's own, as the rest of its saved state does.

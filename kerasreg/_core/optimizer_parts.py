@@ -59,7 +59,7 @@ def routed_by(optimizer: Any, routes: Any) -> Any:
 
 
 def decay_settings(optimizer: Any) -> dict[str, float | None]:
-    """`Muon` has a second rate, for the weights that it leaves to Adam."""
+    """The rates of weight decay, by name. `Muon` has a second, for what it leaves to Adam."""
     names = ("weight_decay", "adam_weight_decay")
     return {name: getattr(optimizer, name) for name in names if hasattr(optimizer, name)}
 
@@ -85,7 +85,7 @@ def scaled_like(optimizer: Any, inner: Any) -> Any:
 
 
 def constant_rate(model: keras.Model) -> float | None:
-    """None where there is no one rate: no optimizer, several of them, or a schedule."""
+    """The learning rate. None with no optimizer, with several of them, or under a schedule."""
     optimizer = unscaled(getattr(model, "optimizer", None))
     if optimizer is None or is_multi(optimizer):
         return None

@@ -1,9 +1,12 @@
-"""Runs a function of a model through Keras's compiled `predict`, on any backend."""
+"""Ways to look at a model on any backend: in a compiled pass, on shapes, or call by call."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import keras
+
+from kerasreg._core.scopes import intercepted
 
 
 class Probe(keras.Model):
@@ -39,6 +42,24 @@ def abstract_call(function: Callable[[Any], Any], inputs: Any) -> Any:
         lambda x: None if x is None else keras.KerasTensor(tuple(x.shape), x.dtype), inputs
     )
     return _Function(function).compute_output_spec(specs)
+
+
+class LayerCall(NamedTuple):
+    layer: keras.Layer
+    training: bool | None
+
+
+@contextlib.contextmanager
+def recorded_calls(layers: Iterable[keras.Layer]) -> Iterator[list[LayerCall]]:
+    """Yields a list that gains each call of these layers, in the order they start."""
+    calls: list[LayerCall] = []
+
+    def record(layer: keras.Layer, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        calls.append(LayerCall(layer, kwargs.get("training")))
+        return call(*args, **kwargs)
+
+    with intercepted(layers, record):
+        yield calls
 
 
 def gathered(x: Any) -> Any:

@@ -8,8 +8,8 @@ from keras import ops
 
 from kerasreg._core import checks
 from kerasreg._core.anatomy import kernels
+from kerasreg._core.penalties import LayerPenalty
 from kerasreg._core.tensors import Shape, Tensor, densify, widen
-from kerasreg.layers._parts.layer_penalty import LayerPenalty
 from kerasreg.layers._parts.prior_layer import PriorLayer
 from kerasreg.layers._parts.random_layer import RandomLayer
 from kerasreg.layers._parts.wrapper import Wrapper

@@ -11,7 +11,7 @@ from kerasreg._core.tensors import Tensor, densify, widen
 from kerasreg.layers._parts import gaussian
 from kerasreg.layers._parts.noisy_dense import NoisyDense
 from kerasreg.layers._parts.random_layer import per_example_shape
-from kerasreg.layers._parts.weight_masks import drop_biases, drop_weights, per_example_product
+from kerasreg.layers._parts.weight_masks import masked_affine
 
 _MIXING_ACTIVATIONS = (keras.activations.softmax, keras.activations.log_softmax)
 
@@ -77,33 +77,21 @@ class DropConnectDense(NoisyDense):
         if self.rate == 0 or (not training and self.predicts_as_dense):
             return super().call(ops.cast(inputs, self.compute_dtype))
         x = densify(inputs, self.compute_dtype)
-        kernel = ops.convert_to_tensor(self.kernel)
         if not training:
-            return ops.cast(self._expected_activation(x, kernel), self.compute_dtype)
+            return ops.cast(self._expected_activation(x), self.compute_dtype)
         if self.sampling == "gaussian":
+            kernel = ops.convert_to_tensor(self.kernel)
             return self.activation(self.sample_affine(x, kernel, self._std(x, kernel)))
-        return self.activation(self._masked_affine(x, kernel))
-
-    def _masked_affine(self, x: Tensor, kernel: Tensor) -> Tensor:
-        if self.sampling == "batch":
-            product = ops.matmul(x, drop_weights(self, kernel, self.rate))
-            bias_shape: tuple[Tensor, ...] = (self.units,)
-        else:
-            product = per_example_product(self, x, kernel, self.rate)
-            bias_shape = per_example_shape(x, self.units)
-        if self.bias is None:
-            return product
-        bias = ops.convert_to_tensor(self.bias)
-        if self.drop_bias:
-            bias = drop_biases(self, bias, bias_shape, self.rate)
-        return product + bias
+        per_example = self.sampling == "example"
+        return self.activation(masked_affine(self, x, self, self.rate, per_example, self.drop_bias))
 
     def _std(self, x: Tensor, kernel: Tensor) -> Tensor:
         bias = widen(self.bias) if self.drop_bias and self.bias is not None else None
         odds = self.rate / (1 - self.rate)
         return gaussian.noise_std(x, ops.square(widen(kernel)), bias) * math.sqrt(odds)
 
-    def _expected_activation(self, x: Tensor, kernel: Tensor) -> Tensor:
+    def _expected_activation(self, x: Tensor) -> Tensor:
+        kernel = ops.convert_to_tensor(self.kernel)
         mean, std = widen(self.affine(x, kernel)), self._std(x, kernel)
         if self.inference_samples:
             # Drawn before the loop, as JAX requires. Examples share draws up to a random sign.

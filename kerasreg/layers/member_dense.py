@@ -1,6 +1,5 @@
 """A `Dense` layer for each member of an ensemble, at little more than the memory of one."""
 
-import dataclasses
 from typing import Any
 
 import keras
@@ -8,19 +7,9 @@ import numpy as np
 from keras import ops
 
 from kerasreg._core import checks
+from kerasreg._core.penalties import MeanOverMembers
 from kerasreg._core.tensors import Shape, Tensor, densify
 from kerasreg.layers.member_rows import as_rows, by_member
-
-
-@dataclasses.dataclass
-class _MeanOverMembers(keras.regularizers.Regularizer):
-    """The loss is a mean over the members, so a penalty on their own weights must be one too."""
-
-    regularizer: Any
-    members: int
-
-    def __call__(self, weight: Tensor) -> Tensor:
-        return self.regularizer(weight) / self.members
 
 
 @keras.saving.register_keras_serializable("kerasreg")
@@ -90,7 +79,7 @@ class MemberDense(keras.Layer):
             self.activation.build((*input_shape[:-1], self.units))
 
     def averaged(self, regularizer: Any) -> Any:
-        return None if regularizer is None else _MeanOverMembers(regularizer, self.members)
+        return None if regularizer is None else MeanOverMembers(regularizer, self.members)
 
     def call(self, inputs: Tensor) -> Tensor:
         x = by_member(densify(inputs, self.compute_dtype), self.members)

@@ -6,10 +6,10 @@ import keras
 from keras import ops
 
 from kerasreg._core import checks
+from kerasreg._core.penalties import LayerPenalty
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.tensors import Shape, Tensor, densify, widen
 from kerasreg.layers._parts.gaussian import noise_std
-from kerasreg.layers._parts.layer_penalty import LayerPenalty
 from kerasreg.layers._parts.noisy_dense import NoisyDense
 from kerasreg.layers._parts.prior_layer import PriorLayer
 

@@ -1,4 +1,4 @@
-"""Checks a copy against its original, by running both on a made-up batch."""
+"""Checks that a model can be copied, and then its copy, by running both on a made-up batch."""
 
 from typing import Any
 
@@ -6,24 +6,37 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasreg._core import checks
 from kerasreg._core.anatomy import takes_training, walk
 from kerasreg._core.graph import input_specs
 from kerasreg._core.keras_internals import KerasChanged, own_call_context, seed_generators
+from kerasreg._core.probe import recorded_calls
 from kerasreg._core.scopes import (
     all_variables,
     discarding_updates,
-    intercepted,
     preserved_generators,
 )
 from kerasreg.layers._parts.wrapper import nesting
 from kerasreg.techniques.edits import CannotCopy
+from kerasreg.techniques.hooks import Hooks
 
 # Tried in turn for an axis that the model leaves open.
 _SIZES = (8, 32, 96, 224)
 
 
+def require_built(model: Any, tool: str) -> None:
+    if not isinstance(model, keras.Model):
+        raise checks.invalid("model", "a Keras model", model)
+    if any(map(Hooks.of, walk(model))):
+        raise ValueError(f"`{tool}` cannot copy a model inside its `recipe` block. Call it after.")
+    if isinstance(model, keras.Sequential) and not model.built:
+        raise CannotCopy("It is not built: start it with `keras.Input`.")
+    if not model.built:
+        raise CannotCopy("The subclassed model is not built: call it on a batch first.")
+
+
 class Proof:
-    """Each check raises `CannotCopy`. Neither model's state changes."""
+    """Checks copies of `model`, and raises `CannotCopy`. Neither model's state changes."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
@@ -59,11 +72,12 @@ class Proof:
             return [ops.convert_to_numpy(y) for y in outputs if y is not None]
 
     def check_predictions(self, copy: keras.Model) -> None:
-        """The original's weights read as zero meanwhile, which shows up any that the copy uses."""
+        """Checks that the copy predicts what the model does, from weights of its own."""
         if set(map(id, copy.weights)) & set(map(id, self._model.weights)):
             raise CannotCopy("The copy would share weights with the model.")
         if self._expected is None:
             return
+        # The model's weights read as zero, which shows up a copy that still uses one.
         zeros = {id(w): ops.zeros(w.shape, w.dtype) for w in self._model.trainable_weights}
         try:
             outputs = self._run(copy, self._batch, zeros)
@@ -77,33 +91,27 @@ class Proof:
         return len(outputs) == len(expected) and all(map(_is_close, outputs, expected))
 
     def _predicts_at_random(self) -> bool:
-        """As a model does whose dropout is called with `training=True`. No copy can match it."""
+        """Whether the model is noisy in inference too, so that no copy could match it."""
         generators = (g for part in walk(self._model) for g in seed_generators(part))
         seeds = {id(generator.state): ops.add(generator.state, 1) for generator in generators}
         return not self._are_expected(self._run(self._model, self._batch, seeds, torch_seed=1))
 
     def check_weights(self, copy: keras.Model, counterpart: Any, may_differ: set[int]) -> None:
-        """Each weight has one counterpart in the copy, and trains there if it does here."""
+        """Checks that each weight has one counterpart in the copy, frozen or not as it is."""
         expected = {(id(counterpart(w)), w.trainable) for w in self._model.weights}
         differing = expected ^ {(id(w), w.trainable) for w in copy.weights}
         if {key for key, _ in differing} - may_differ:
             raise CannotCopy("The copy would not have the same weights, or not train the same.")
 
     def check_noise(self, copy: keras.Model, noisy: list[keras.Layer]) -> None:
-        """Each of these layers, or a wrapper of it, is told that it trains."""
+        """Checks that `training=True` reaches each of these layers, or a wrapper of it."""
         if self._expected is None or not noisy:
             return
-        trained: set[int] = set()
-
-        def record(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("training"):
-                trained.update(map(id, nesting(layer)))
-            return call(*args, **kwargs)
-
         # `fit` passes no flag to a model that does not ask for one.
-        if takes_training(copy):
-            with intercepted(filter(takes_training, walk(copy)), record):
-                self._run(copy, self._batch, {}, training=True)
+        watched = filter(takes_training, walk(copy)) if takes_training(copy) else []
+        with recorded_calls(watched) as calls:
+            self._run(copy, self._batch, {}, training=True)
+        trained = {id(part) for call in calls if call.training for part in nesting(call.layer)}
         silent = [layer.name for layer in noisy if id(layer) not in trained]
         if silent:
             raise CannotCopy(

@@ -146,7 +146,7 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
 
     @contextlib.contextmanager
     def _seeds_held(self) -> Iterator[None]:
-        """JAX's trainer carries random state from step to step only if the model lists it."""
+        """Lists the recipe's seeds among the model's, or JAX would repeat one mask at each step."""
         generators = [g for part in self._outside_layers() for g in seed_generators(part)]
         if self._seed is not None:
             for generator, start in zip(generators, derive_seeds(self._plan_seed, len(generators))):
@@ -164,7 +164,7 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
             listed[:] = [g for g in listed if not any(g is ours for ours in added)]
 
     def _compile(self, stock: Handler, /, *args: Any, **kwargs: Any) -> None:
-        """Layers may have been unfrozen, and the optimizer is a new one."""
+        """Applies the recipe anew after `compile`, to the new optimizer and unfrozen layers."""
         self._hooks.clear()
         self._jit.close()
         stock(*args, **kwargs)
@@ -185,7 +185,7 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
                 self._apply()
 
     def _apply_late(self, batch: Any) -> None:
-        """A subclassed model does not declare its inputs, so the first batch has the last word."""
+        """Applies the techniques at the first batch, for a model that declares no inputs."""
         if not (self._hooks.is_applied and self._knows_inputs):
             self._inputs, self._knows_inputs = input_specs(self._model, batch), True
             self._apply()
@@ -218,7 +218,7 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
 
 @contextlib.contextmanager
 def _retraced(model: keras.Model) -> Iterator[None]:
-    """Compiled steps keep the hooks, and on JAX the variables, that they were made with."""
+    """Drops the compiled steps on entry and exit, as each keeps the hooks of its trace."""
     try:
         forget_compiled_steps(model, "train", "test", "predict")
         yield

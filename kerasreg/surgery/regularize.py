@@ -11,12 +11,10 @@ from kerasreg._core.anatomy import has_graph, is_stock, walk
 from kerasreg._core.copying import Copier
 from kerasreg._core.graph import input_specs
 from kerasreg._core.optimizer_extension import with_saved_exclusions
-from kerasreg.surgery.editing import Editor, is_open
-from kerasreg.surgery.ensemble.sharing import share_kernels
-from kerasreg.surgery.proof import Proof
-from kerasreg.surgery.requirements import require_built
+from kerasreg.surgery.ensemble.build import share_kernels
+from kerasreg.surgery.proof import Proof, require_built
 from kerasreg.techniques.catalogue import requested
-from kerasreg.techniques.edits import CannotCopy, was_added
+from kerasreg.techniques.edits import CannotCopy, Edits, is_open, was_added
 from kerasreg.techniques.target import Target, no_place
 from kerasreg.techniques.technique import Technique
 
@@ -98,7 +96,7 @@ def regularize(
 
 
 def _ensemble(arguments: dict[str, Any], members: int, seed: int) -> keras.Model:
-    """Comes last, so that the other changes are made to a copy that can be proved faithful."""
+    """Makes the other changes first, while the copy can still be checked against the model."""
     model = arguments["model"]
     if isinstance(model, keras.Model) and not _is_only_a_graph(model):
         raise no_place(
@@ -124,18 +122,18 @@ def _regularized(
     copy = copier(model) if keeps_class else copier.plain_model(model)
     if getattr(model, "optimizer", None) is not None:
         vars(copy)["optimizer"] = copier(model.optimizer)
-    editor = Editor(copy)
+    edits = Edits(copy)
     target = Target(copy, input_specs(model), _translated(where, model, copier), seed, is_open)
     for technique in techniques:
-        technique.edit(target, editor.edits)
+        technique.edit(target, edits)
     normalizations = _added_normalizations(copy)
-    editor.apply()
+    edits.apply()
 
     proof = Proof(model)
     proof.check_weights(copy, copier, may_differ=normalizations | _added_normalizations(copy))
-    if not editor.edits.changes_predictions:
+    if not edits.changes_predictions:
         proof.check_predictions(copy)
-    proof.check_noise(copy, editor.edits.noisy)
+    proof.check_noise(copy, edits.noisy)
     if model.compiled:
         optimizer = vars(copy).pop("optimizer", None)
         copier.compile_like(model, with_saved_exclusions(optimizer, copy.trainable_variables))
@@ -143,7 +141,7 @@ def _regularized(
 
 
 def _translated(where: Any, model: keras.Model, copier: Copier) -> Any:
-    """`where` speaks of the original's layers, and is applied to the copy's."""
+    """`where` for the copy's layers, given one that names the original's."""
     if isinstance(where, list | tuple | set):
         return [_translated(rule, model, copier) for rule in where]
     originals = {id(copier(layer)): layer for layer in walk(model)}
@@ -161,7 +159,7 @@ def _added_normalizations(model: keras.Model) -> set[int]:
 
 
 def _recipe_call(arguments: dict[str, Any]) -> str:
-    """Values that cannot be written out stand as their argument's name."""
+    """The `recipe` call as code. A value that has no literal is written as its argument's name."""
     words = ["model"]
     for name, value in arguments.items():
         if value is not None and name not in (

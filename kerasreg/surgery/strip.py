@@ -7,15 +7,13 @@ import keras
 from kerasreg import layers
 from kerasreg._core.anatomy import children, is_stock, saves_graph, walk
 from kerasreg._core.copying import duplicate
-from kerasreg._core.graph import Node, trace
-from kerasreg._core.rewriting import Replacement, rewire
-from kerasreg.layers._parts.dense_conversion import converted, dense_arguments
+from kerasreg._core.graph import Node, Replacement, rewire, trace
 from kerasreg.layers._parts.inference_mode import InferenceMode
+from kerasreg.layers._parts.noisy_dense import converted, dense_arguments
 from kerasreg.layers._parts.wrapper import nesting
 from kerasreg.surgery.ensemble.model import Ensemble
 from kerasreg.surgery.ensemble.unrolling import unrolled
-from kerasreg.surgery.proof import Proof
-from kerasreg.surgery.requirements import require_built
+from kerasreg.surgery.proof import Proof, require_built
 from kerasreg.techniques.edits import CannotCopy
 
 _EXPORT = "Serve it with `model.export`, which needs no kerasreg."
@@ -51,13 +49,16 @@ def strip(model: keras.Model) -> keras.Model:
 
 
 class _Stripper:
-    """Changes a private copy. Each layer is converted once, so shared layers stay shared."""
+    """Converts a private copy to stock layers, each once, so that shared layers stay shared."""
 
     def __init__(self) -> None:
         self._done: dict[tuple[int, bool], tuple[keras.Layer, keras.Layer]] = {}
 
     def stock(self, layer: keras.Layer, variant: bool = False) -> keras.Layer:
-        """`variant` is for the two layers whose stock form depends on how they are called."""
+        """The layer's stock form.
+
+        `variant` picks that of a transposed `TiedDense`, or of a `StochasticDepth` that adds.
+        """
         core = nesting(layer)[-1]
         if (id(core), variant) not in self._done:
             stock = self._convert(core, variant)
@@ -127,7 +128,7 @@ def _check_nothing_is_left(model: keras.Model) -> None:
 
 
 def _check_regularizers_are_arguments(model: keras.Model) -> None:
-    """A block that makes one of our regularizers itself would make it again on loading."""
+    """Refuses a block that makes one of our regularizers itself, and would again on loading."""
     for block in (part for part in walk(model) if not (is_stock(type(part)) or _is_ours(part))):
         given = {id(value) for value in vars(block).values()}
         for child in () if saves_graph(block) else children(block):

@@ -1,1 +1,1 @@
-"""One file for each technique: its checks, how it applies, what `tune` tries, and its advice."""
+"""One file for each technique: its checks, how it applies, and what `tune` tries."""

@@ -5,7 +5,6 @@ import functools
 from typing import Any, ClassVar
 
 import keras
-from keras import ops
 
 from kerasreg._core import checks
 from kerasreg._core.anatomy import children, float_kernels, has_graph, has_plain_kernel, walk
@@ -13,10 +12,10 @@ from kerasreg._core.scopes import shadowed
 from kerasreg._core.tensors import Tensor, densify
 from kerasreg.layers import DropConnect as Wrapper
 from kerasreg.layers import DropConnectDense
-from kerasreg.layers._parts.dense_conversion import converted
 from kerasreg.layers._parts.kinds import DROPCONNECTS
-from kerasreg.layers._parts.random_layer import RandomLayer, per_example_shape
-from kerasreg.layers._parts.weight_masks import drop_biases, per_example_product, run_masked
+from kerasreg.layers._parts.noisy_dense import converted
+from kerasreg.layers._parts.random_layer import RandomLayer
+from kerasreg.layers._parts.weight_masks import masked_affine, run_masked
 from kerasreg.layers._parts.wrapper import nesting
 from kerasreg.layers.drop_connect import default_weights
 from kerasreg.techniques.edits import CannotCopy, Edits
@@ -46,7 +45,7 @@ class DropConnect(Technique):
     def _layers(self, target: Target) -> list[keras.Layer]:
         layers = target.chosen_layers()
         if self.dropconnect == 0:
-            return [layer for layer in layers if _own(layer)]
+            return [layer for layer in layers if _own_dropconnect(layer)]
         # A quantised kernel cannot be masked.
         layers = [
             x for x in layers if set(map(id, default_weights(x))) <= set(map(id, float_kernels(x)))
@@ -64,7 +63,7 @@ class DropConnect(Technique):
     def train(self, target: Target, hooks: Hooks) -> Changes:
         layers = self._layers(target)
         for layer in layers:
-            own = _own(layer)
+            own = _own_dropconnect(layer)
             if own is not None:
                 handler = functools.partial(self._run_rerated, own)
                 hooks.on_layer(own, handler, adds_noise=self.dropconnect > 0)
@@ -82,17 +81,8 @@ class DropConnect(Technique):
     def _run_dense(
         self, layer: keras.Layer, noise: RandomLayer, _: Handler, /, inputs: Tensor, **__: Any
     ) -> Tensor:
-        """As `DropConnectDense` does it, with a mask for each example."""
         x = densify(inputs, layer.compute_dtype)
-        outputs = per_example_product(
-            noise, x, ops.convert_to_tensor(layer.kernel), self.dropconnect
-        )
-        if layer.bias is not None:
-            shape = per_example_shape(x, layer.units)
-            outputs += drop_biases(
-                noise, ops.convert_to_tensor(layer.bias), shape, self.dropconnect
-            )
-        return layer.activation(outputs)
+        return layer.activation(masked_affine(noise, x, layer, self.dropconnect))
 
     def _run(
         self,
@@ -149,5 +139,5 @@ class DropConnect(Technique):
         return params
 
 
-def _own(layer: keras.Layer) -> keras.Layer | None:
+def _own_dropconnect(layer: keras.Layer) -> keras.Layer | None:
     return next((part for part in nesting(layer) if isinstance(part, DROPCONNECTS)), None)

@@ -1,5 +1,11 @@
-"""Dropout: new rates for the model's own, and more where it has none."""
+"""Dropout: new rates for the model's own, and more where it has none.
 
+A plain stack of layers gets it after each hidden layer that has none. A network with skip
+connections that has dropout already has it where its designer wanted it. Otherwise it gets some in
+its head and between the dense layers of a branch, but none on a shortcut or in a gate.
+"""
+
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -9,7 +15,8 @@ from typing import Any, ClassVar
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import takes_training, walk
+from kerasreg._core.anatomy import distinct, takes_training, walk
+from kerasreg._core.graph import Node, downstream
 from kerasreg._core.keras_internals import (
     constructor_arguments,
     seed_generators,
@@ -18,12 +25,31 @@ from kerasreg._core.keras_internals import (
 from kerasreg._core.scopes import shadowed
 from kerasreg._core.tensors import Tensor
 from kerasreg.layers._parts.kinds import dropout_rates
-from kerasreg.techniques.dropout_places import Places, find_places, rated_parts
+from kerasreg.layers._parts.wrapper import nesting
 from kerasreg.techniques.edits import CannotCopy, Edits, was_added
 from kerasreg.techniques.hooks import Handler, Hooks
+from kerasreg.techniques.placement import (
+    back_to_last_kernels,
+    finishing,
+    is_hidden,
+    skipping_part,
+    up_to_next_kernels,
+)
 from kerasreg.techniques.profile import Profile
 from kerasreg.techniques.target import Target, no_place
 from kerasreg.techniques.technique import Changes, Technique
+
+_DENSE = (keras.layers.Dense, keras.layers.EinsumDense)
+_GATES = (keras.activations.sigmoid, keras.activations.hard_sigmoid, keras.activations.softmax)
+
+
+@dataclasses.dataclass
+class _Places:
+    """The layers that have dropout, and those that are to get some before or after them."""
+
+    own: list[keras.Layer]
+    before: list[keras.Layer]
+    after: list[keras.Layer]
 
 
 @dataclasses.dataclass
@@ -35,10 +61,10 @@ class Dropout(Technique):
     def __post_init__(self) -> None:
         self.dropout = checks.rate("dropout", self.dropout)
 
-    def _places(self, target: Target) -> Places:
-        places = find_places(target, includes_frozen=self.dropout == 0)
+    def _places(self, target: Target) -> _Places:
+        places = _find_places(target, includes_frozen=self.dropout == 0)
         if self.dropout == 0:
-            return Places(places.own, [], [])
+            return _Places(places.own, [], [])
         if not (places.own or places.before or places.after):
             raise no_place(
                 "dropout",
@@ -57,7 +83,7 @@ class Dropout(Technique):
             return keras.tree.pack_sequence_as(tensors, [first, *rest])
 
         for layer in places.own:
-            handler = functools.partial(self._run_rerated, layer, rated_parts(layer), generator)
+            handler = functools.partial(self._run_rerated, layer, _rated_parts(layer), generator)
             hooks.on_layer(layer, handler, adds_noise=self.dropout > 0)
         for layer in places.before:
             hooks.on_layer(layer, lambda call, x, *args, **kwargs: call(drop(x), *args, **kwargs))
@@ -79,7 +105,7 @@ class Dropout(Technique):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        """The rates change only while the layer runs, so that a saved file has the model's own."""
+        """Runs a layer at the recipe's rate, and puts its own back, for files saved meanwhile."""
         if takes_training(layer):
             kwargs["training"] = True
         with contextlib.ExitStack() as stack:
@@ -95,7 +121,7 @@ class Dropout(Technique):
         for layer in places.own:
             if self.dropout == 0 and was_added(layer, "dropout") and edits.can_edit(layer):
                 edits.removed.add(id(layer))
-        self._rerate(target, [part for layer in places.own for part in rated_parts(layer)])
+        self._rerate(target, [part for layer in places.own for part in _rated_parts(layer)])
         if not self.dropout:
             return
         noisy = [layer for layer in places.own if not edits.is_held_in_inference(layer)]
@@ -132,3 +158,119 @@ class Dropout(Technique):
         if not profile.has_hidden_layer:
             return {}
         return {"dropout": trial.suggest_float("dropout", 0.0, 0.7, step=0.1)}
+
+
+def _rated_parts(operation: object) -> list[keras.Layer]:
+    """The layers in this one that hold a dropout rate."""
+    # Attention skips its inner `Dropout` at rate 0, so that one does not count.
+    parts = walk(operation) if isinstance(operation, keras.Layer) else []
+    return [p for p in parts if any(rate or p is operation for rate in dropout_rates(p).values())]
+
+
+def _find_places(target: Target, includes_frozen: bool) -> _Places:
+    nodes, chosen = target.flow.nodes, target.chosen
+    weighted = [node for node in nodes if node.kernels]
+    rated = [node for node in nodes if _rated_parts(node.operation)]
+    finishers = {n for node in weighted if node.operation in chosen for n in finishing(node)}
+    # LoRA marks all but its own layers as frozen, though training goes on between them.
+    trained = downstream(n for n in weighted if n.operation in chosen) if chosen.is_default else []
+    takes_all = includes_frozen and chosen.is_default
+    taken = {*finishers, *trained}
+    own = [node for node in rated if takes_all or node.operation in chosen or node in taken]
+    skipping = skipping_part(target.flow)
+
+    def is_wanted(node: Node) -> bool:
+        if chosen.names(node.operation):
+            return True
+        if skipping and own:
+            return False
+        if node in skipping:
+            return node.operation in chosen and _feeds_dense_in_branch(node)
+        # The features of a frozen base are dropped where the trainable head takes them.
+        feeds_chosen = any(n.kernels and n.operation in chosen for n in up_to_next_kernels(node))
+        return node.operation in chosen or (chosen.is_default and feeds_chosen)
+
+    chains = [
+        finishing(node)
+        for node in weighted
+        if is_hidden(node) and is_wanted(node) and not _is_dropped(node)
+    ]
+    heads = (
+        [] if own else [n for n in weighted if _starts_head(n, skipping) and n.operation in chosen]
+    )
+    if not (own or heads or chains):
+        # The output itself is the last join, so the layers that feed its branches stand for a head.
+        chains = [
+            finishing(n) for n in weighted if n.operation in chosen and _feeds_output_layer(n)
+        ]
+    return _Places(
+        own=distinct([node.operation for node in own]),
+        before=_called_only_in(nodes, heads),
+        after=_chain_ends(nodes, chains),
+    )
+
+
+def _is_dropped(node: Node) -> bool:
+    """Whether a dropout layer, or the next layer's own input dropout, already follows."""
+    return any(
+        "rate" in dropout_rates(part)
+        if part is later.operation
+        else "dropout" in dropout_rates(part)
+        for later in up_to_next_kernels(node)
+        for part in _rated_parts(later.operation)
+    )
+
+
+def _is_dense(node: Node) -> bool:
+    return bool(node.kernels) and isinstance(nesting(node.operation)[-1], _DENSE)
+
+
+def _feeds_dense_in_branch(node: Node) -> bool:
+    following = up_to_next_kernels(node)
+    if not _is_dense(node) or any(
+        len(n.sources) > 1 or len(n.consumers) > 1 for n in following[:-1]
+    ):
+        return False
+    if len(node.consumers) > 1 or not _is_dense(following[-1]):
+        return False
+    return not any(
+        getattr(n.operation, "activation", None) in _GATES for n in finishing(following[-1])
+    )
+
+
+def _feeds_output_layer(node: Node) -> bool:
+    return is_hidden(node) and any(n.kernels and not is_hidden(n) for n in up_to_next_kernels(node))
+
+
+def _starts_head(node: Node, skipping: set[Node]) -> bool:
+    """Whether this is the first dense or output layer after the last skip connection."""
+    if node in skipping or not (_is_dense(node) or not is_hidden(node)):
+        return False
+    return any(earlier in skipping for earlier in back_to_last_kernels(node))
+
+
+def _called_only_in(nodes: list[Node], wanted: list[Node]) -> list[keras.Layer]:
+    """The layers of the wanted nodes that are not also called elsewhere."""
+    elsewhere = {id(node.operation) for node in set(nodes) - set(wanted)}
+    return distinct([node.operation for node in wanted if id(node.operation) not in elsewhere])
+
+
+def _chain_ends(nodes: list[Node], chains: list[list[Node]]) -> list[keras.Layer]:
+    """The last layer or block of each chain that is not also called outside the chains."""
+    calls: dict[int, set[Node]] = collections.defaultdict(set)
+    for node in nodes:
+        for layer in (node.operation, *node.ends):
+            calls[id(layer)].add(node)
+    found = []
+    for length in sorted({len(chain) for chain in chains}):
+        group = [chain for chain in chains if len(chain) == length]
+        for chain in group:
+            for depth in reversed(range(length)):
+                peers = {other[depth] for other in group}
+                options = (chain[depth].operation, *chain[depth].ends)
+                usable = [layer for layer in options if calls[id(layer)] <= peers]
+                if usable:
+                    found.append(usable[-1])
+                    break
+    order = {id(layer): i for i, node in enumerate(nodes) for layer in (node.operation, *node.ends)}
+    return sorted(distinct(found), key=lambda layer: order[id(layer)])

@@ -7,13 +7,13 @@ import keras
 
 from kerasreg._core import checks
 from kerasreg._core.anatomy import distinct, has_plain_kernel, walk
+from kerasreg._core.graph import Node
+from kerasreg._core.penalties import TrainingPenalty
 from kerasreg._core.tensors import Tensor
-from kerasreg._core.training_penalty import TrainingPenalty
 from kerasreg.layers._parts.wrapper import nesting
 from kerasreg.layers.member_dense import MemberDense
 from kerasreg.regularizers import GroupLasso
 from kerasreg.techniques.edits import CannotCopy, Edits
-from kerasreg.techniques.flow import Step
 from kerasreg.techniques.hooks import Hooks
 from kerasreg.techniques.placement import back_to_last_kernels
 from kerasreg.techniques.profile import Profile
@@ -64,7 +64,7 @@ class FeaturePenalty(Technique):
         self.feature_penalty = checks.non_negative("feature_penalty", self.feature_penalty)
 
     def _layers(self, target: Target) -> list[keras.Layer]:
-        first = (step.operation for step in target.flow.steps if _reads_columns(step))
+        first = (node.operation for node in target.flow.nodes if _reads_columns(node))
         layers = distinct(layer for layer in first if layer in target.chosen)
         if self.feature_penalty and not layers:
             raise no_place(
@@ -105,15 +105,15 @@ class FeaturePenalty(Technique):
         return {"feature_penalty": strength} if strength >= _OFF_BELOW else {}
 
 
-def _reads_columns(step: Step) -> bool:
-    if not step.kernels:
+def _reads_columns(node: Node) -> bool:
+    if not node.kernels:
         return False
-    dense = nesting(step.operation)[-1]
+    dense = nesting(node.operation)[-1]
     if isinstance(dense, MemberDense):
         is_plain = dense.shared
     else:
         is_plain = isinstance(dense, keras.layers.Dense) and has_plain_kernel(dense)
-    if not (is_plain and all(kernel.trainable for kernel in step.kernels)):
+    if not (is_plain and all(kernel.trainable for kernel in node.kernels)):
         return False
-    earlier = (kernel for source in back_to_last_kernels(step) for kernel in source.kernels)
+    earlier = (kernel for source in back_to_last_kernels(node) for kernel in source.kernels)
     return all(kernel.name == "embeddings" for kernel in earlier)

@@ -34,7 +34,7 @@ class _Mode(threading.local):
 
 
 class Hooks:
-    """Techniques register what to do in training. `clear` undoes all that they registered."""
+    """The changes that a `recipe` makes to a model's training passes. `clear` undoes them all."""
 
     def __init__(self, model: keras.Model, seed: int, arguments: dict[str, Any]) -> None:
         self.model = model
@@ -69,7 +69,7 @@ class Hooks:
         self._undo.callback(undo, *args)
 
     def on_inputs(self, change: Callable[[Any], tuple[Any, LossHandler | None]]) -> None:
-        """`change` returns a training batch's new inputs, and how that changes its loss."""
+        """Adds a change to training batches. It returns new inputs, and a loss handler or None."""
         self._on_inputs.append(change)
 
     def on_layer(self, layer: keras.Layer, handler: Handler, adds_noise: bool = True) -> None:
@@ -88,7 +88,7 @@ class Hooks:
         self.noisy[id(layer)] = adds_noise or self.noisy.get(id(layer), False)
 
     def keep_noise_out_of_checkpoints(self) -> None:
-        """Gradient checkpointing would run a layer again with another mask."""
+        """Exempts noisy layers from gradient checkpointing, which would draw a second mask."""
         affected = {id(self.model), *self.noisy}
         for layer in reversed(walk(self.model)):
             if id(layer) in affected or affected & set(map(id, children(layer))):
@@ -102,7 +102,7 @@ class Hooks:
             yield
 
     def suspended(self) -> contextlib.AbstractContextManager[None]:
-        """The model's passes are plain ones meanwhile, for code that only looks at it."""
+        """Makes the model's passes plain ones for a while, for code that only looks at it."""
         return shadowed(self, _is_suspended=True)
 
     @property
@@ -174,7 +174,7 @@ class Hooks:
         return loss(given.get("x"), given.get("y"), given.get("sample_weight"))
 
     def _loss_handlers(self, y_pred: Any) -> list[LossHandler]:
-        """Those of the pass that made these predictions, or else of the last one."""
+        """The loss handlers of the training pass that made `y_pred`, or else of the last pass."""
         passes = self.mode.passes
         for outputs, handlers in passes:
             if outputs is y_pred:
@@ -194,7 +194,7 @@ class Hooks:
         return result
 
     def check_used(self) -> None:
-        """To be called once the model has been trained."""
+        """Raises if the model has been trained in a way that skipped the recipe."""
         name = self.model.name
         misses_layers = any(self.noisy.values()) and not self._has_run_layer
         misses_inputs = bool(self._on_inputs) and not self._has_run_model

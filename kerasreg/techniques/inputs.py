@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kerasreg.techniques.flow import Flow
+from kerasreg._core.graph import Graph
 from kerasreg.techniques.placement import up_to_next_kernels
 
 _LOOKUPS = (
@@ -45,14 +45,14 @@ def is_continuous(x: Any) -> bool:
     return bool(keras.backend.is_float_dtype(dtype) or (dtype == "uint8" and is_image(x)))
 
 
-def token_inputs(flow: Flow) -> list[int]:
+def token_inputs(flow: Graph) -> list[int]:
     """The places of the inputs that are integers or strings, or are looked up like them."""
     return [
         place
-        for place, (x, step) in enumerate(zip(flow.inputs, flow.steps))
+        for place, (x, node) in enumerate(zip(flow.inputs, flow.entries))
         if hasattr(x, "dtype")
         and (
             not is_continuous(x)
-            or any(isinstance(later.operation, _LOOKUPS) for later in up_to_next_kernels(step))
+            or any(isinstance(later.operation, _LOOKUPS) for later in up_to_next_kernels(node))
         )
     ]

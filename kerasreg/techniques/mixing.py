@@ -29,7 +29,7 @@ _DRAWS = 4096
 
 @dataclasses.dataclass
 class Mixing(Technique):
-    """Each batch is mixed with its own reverse, and the loss is taken against both labels."""
+    """Mixes each batch with its own reverse, and takes the loss against both labels."""
 
     mixup: float | None = None
     cutmix: float | None = None
@@ -65,7 +65,7 @@ class Mixing(Technique):
         return [(what, ["each batch, with its labels"])]
 
     def _draws(self, rng: np.random.Generator) -> np.ndarray:
-        """Rows of the partner's share in a blend, and its box's top, bottom, left and right."""
+        """Random rows of five: the other example's share, and its box's top, bottom and sides."""
         rows = []
         if self.mixup:
             share = rng.beta(self.mixup, self.mixup, (_DRAWS, 1))

@@ -36,10 +36,10 @@ class Normalization(Technique):
             )
         for layer in layers:
             following = [
-                s.operation
-                for step in flow.steps
-                if step.operation is layer
-                for s in finishing(step)
+                n.operation
+                for node in flow.nodes
+                if node.operation is layer
+                for n in finishing(node)
             ]
             present = [other for other in following if isinstance(other, NORMALIZATIONS)]
             stale = [n for n in present if was_added(n, "normalization") and type(n) is not cls]

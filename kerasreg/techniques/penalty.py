@@ -8,9 +8,8 @@ import keras
 from kerasreg._core import checks
 from kerasreg._core.anatomy import float_kernels, is_stock, kernels, walk
 from kerasreg._core.keras_internals import KERNEL_REGULARIZER_ATTRIBUTES
-from kerasreg._core.training_penalty import TrainingPenalty
+from kerasreg._core.penalties import LayerPenalty, TrainingPenalty
 from kerasreg.layers import WeightPenalty
-from kerasreg.layers._parts.layer_penalty import LayerPenalty
 from kerasreg.regularizers import L1, L2, ElasticNet
 from kerasreg.techniques.edits import CannotCopy, Edits
 from kerasreg.techniques.feature_penalty import fitted, keeping_feature_penalty

@@ -5,12 +5,12 @@ import dataclasses
 import keras
 
 from kerasreg._core.anatomy import children, is_keras_subclass, is_kernel, kernels, walk
-from kerasreg._core.graph import input_specs
+from kerasreg._core.graph import Graph, input_specs
 from kerasreg._core.keras_internals import seed_generators
 from kerasreg._core.optimizer_parts import constant_rate
+from kerasreg._core.penalties import LayerPenalty
 from kerasreg.layers._parts.kinds import DROPCONNECTS, dropout_rates, is_random
-from kerasreg.layers._parts.layer_penalty import LayerPenalty
-from kerasreg.techniques.flow import Flow, follow, is_block
+from kerasreg.techniques.flow import follow, is_block
 from kerasreg.techniques.inputs import channel_axis, is_image, is_picture_of, token_inputs
 from kerasreg.techniques.placement import hidden_layers
 
@@ -20,7 +20,7 @@ _LAYERS_OF_A_BASE = 16
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """The defaults stand for a model that was not seen."""
+    """Facts about a model. The defaults stand for one that was not seen."""
 
     has_hidden_layer: bool = True
     dropout: float = 0.0
@@ -42,7 +42,7 @@ class Profile:
 
 
 def profile(model: keras.Model, example: object = None) -> Profile:
-    """`example` is a batch of inputs, for models that do not declare theirs."""
+    """The model's profile. `example` is a batch of inputs, for a model that declares none."""
     parts = walk(model)
     weighted = [part for part in parts if kernels(part) and not any(map(kernels, children(part)))]
     penalties = [getattr(w.regularizer, "own", w.regularizer) for w in model.trainable_weights]
@@ -67,7 +67,7 @@ def profile(model: keras.Model, example: object = None) -> Profile:
     )
 
 
-def _image_channels(flow: Flow) -> int:
+def _image_channels(flow: Graph) -> int:
     image = flow.inputs[0] if len(flow.inputs) == 1 else None
     if image is None or not is_image(image) or any(is_picture_of(y, image) for y in flow.outputs):
         return 0
@@ -75,6 +75,6 @@ def _image_channels(flow: Flow) -> int:
 
 
 def _is_augmentation(layer: keras.Layer) -> bool:
-    """Keras's image layers are those that can move a bounding box along with the image."""
+    """Whether it is one of Keras's random image layers, which can all move bounding boxes."""
     is_image_layer = is_keras_subclass(layer) and hasattr(layer, "transform_bounding_boxes")
     return is_image_layer and bool(seed_generators(layer)) and not is_random(layer)

@@ -16,7 +16,7 @@ Changes = list[tuple[str, list[str]]]
 
 @dataclasses.dataclass
 class Technique:
-    """A subclass's fields are its arguments, None where not given. `__post_init__` checks them."""
+    """The base of the techniques. Fields are arguments, and `__post_init__` checks them."""
 
     # The values of a `tune` trial that leave the technique out.
     unused: ClassVar[dict[str, Any]] = {}

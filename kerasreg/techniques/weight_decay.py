@@ -67,7 +67,7 @@ class WeightDecay(Technique):
             spare_decay(optimizer, others)
 
     def _rate(self, decayed: Sized) -> float | None:
-        """On PyTorch, an optimizer fails if it has a rate and nothing to decay."""
+        """The rate to set. None if nothing decays, as a rate would then fail on PyTorch."""
         return self.weight_decay if len(decayed) else None
 
     @staticmethod
@@ -78,6 +78,6 @@ class WeightDecay(Technique):
 
 
 def _with_settings(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """`Proximal` nests the config of the optimizer that it wraps."""
+    """The config with these settings. `Proximal` keeps them in that of the optimizer it wraps."""
     (config["optimizer"]["config"] if "optimizer" in config else config).update(settings)
     return config

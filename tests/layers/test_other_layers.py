@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from scipy import ndimage, special
+from scipy import integrate, ndimage, special, stats
 from support import normal, numpy
 
 import kerasreg
@@ -110,16 +110,36 @@ def variational(**options):
     return layer, log_alpha
 
 
-def test_variational_dropout_penalty_ramps_to_the_papers_kl():
-    layer, log_alpha = variational(kl_weight=0.5, ramp_epochs=2)
-    kl = (
-        0.63576 * (1 - special.expit(1.8732 + 1.48695 * log_alpha))
-        + np.logaddexp(0, -log_alpha) / 2
-    )
+def kl_by_integration(log_alpha):
+    """From a weight's normal posterior to the log-uniform prior, less its limit for pure noise."""
+
+    def mean_log_size(centre):
+        def integrand(w):
+            return np.log(abs(w)) * stats.norm.pdf(w, centre)
+
+        return integrate.quad(integrand, -10, centre + 10, points=[0, centre])[0]
+
+    return mean_log_size(np.exp(-log_alpha / 2)) - mean_log_size(0)
+
+
+@pytest.mark.parametrize("log_alpha", [-7, -3, -1.5, -0.5, 0.5, 2, 7])
+def test_variational_dropout_penalty_is_the_kl_divergence(log_alpha):
+    layer = layers.VariationalDropoutDense(1, train_size=1, ramp_epochs=0)
+    layer.build((None, 1))
+    layer.kernel.assign([[-0.5]])
+    layer.log_sigma2.assign([[log_alpha + np.log(0.25)]])
+    # The paper's closed form is within 0.009 of the integral.
+    assert numpy(sum(layer.losses)) == pytest.approx(kl_by_integration(log_alpha), abs=0.01)
+
+
+def test_variational_dropout_penalty_ramps_in():
+    whole = numpy(sum(variational(ramp_epochs=0)[0].losses))
+    layer, _ = variational(kl_weight=0.5, ramp_epochs=2)
+    layer.train_size *= 4
     for share in (0.25, 0.5, 0.75, 1, 1):
         layer(normal(10, 6), training=True)
         layer(normal(10, 6))
-        assert numpy(sum(layer.losses)) == pytest.approx(share * 0.5 * kl.sum() / 20, rel=1e-4)
+        assert numpy(sum(layer.losses)) == pytest.approx(share * 0.5 * whole / 4, rel=1e-4)
 
 
 def test_variational_dropout_noise_and_pruning():

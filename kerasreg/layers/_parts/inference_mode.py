@@ -10,14 +10,14 @@ from kerasreg.layers._parts.wrapper import Wrapper
 
 @keras.saving.register_keras_serializable("kerasreg")
 class InferenceMode(Wrapper):
-    """`layer(x, training=False)`, which by itself also switches off the dropout after it."""
+    """Calls `layer` with `training=False`, and keeps Keras from passing that on to later layers."""
 
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         super().__init__(layer=layer, **kwargs)
 
     @property
     def layers(self) -> list[keras.Layer]:
-        """Those of the wrapped model, to unfreeze some of them."""
+        """The wrapped model's layers, so that users can unfreeze some of them."""
         return list(self.layer.layers)
 
     def run(self, training: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

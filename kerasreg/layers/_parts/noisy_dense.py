@@ -1,11 +1,14 @@
-"""The base of the `Dense` layers whose weights are noisy in training."""
+"""The base of the `Dense` layers with noisy weights, and conversion to and from them."""
 
 from typing import Any, NoReturn
 
 import keras
 
+from kerasreg._core.keras_internals import take_weights
 from kerasreg._core.tensors import Tensor, widen
 from kerasreg.layers._parts.random_layer import RandomLayer, per_example_shape
+
+_OBJECTS = ("activation", "_initializer", "_regularizer", "_constraint")
 
 
 class NoisyDense(RandomLayer, keras.layers.Dense):
@@ -36,3 +39,17 @@ class NoisyDense(RandomLayer, keras.layers.Dense):
         if self.bias is not None:
             offset += widen(self.bias)
         return keras.ops.cast(widen(keras.ops.matmul(x, kernel)) + offset, self.compute_dtype)
+
+
+def dense_arguments(layer: keras.layers.Dense) -> dict[str, Any]:
+    """The config that `Dense` takes, with the layer's own functions, which need no registration."""
+    config = keras.layers.Dense.get_config(layer)
+    return {k: getattr(layer, k) if k.endswith(_OBJECTS) else v for k, v in config.items()}
+
+
+def converted(layer: keras.layers.Dense, cls: Any, **arguments: Any) -> keras.Layer:
+    """A layer of class `cls` that holds the very same variables."""
+    new = cls.from_config({**arguments, **dense_arguments(layer)})
+    new.build((None, layer.kernel.shape[0]))
+    take_weights(new, layer)
+    return new

@@ -39,7 +39,7 @@ _OVER_VALUES = (
 
 
 class PriorLayer(keras.Layer):
-    """`targets=None` counts an example's targets in the compiled loss."""
+    """A layer with a prior. With `targets=None` it counts the targets in the compiled loss."""
 
     def __init__(self, *, train_size: int, targets: int | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

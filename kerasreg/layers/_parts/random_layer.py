@@ -16,7 +16,7 @@ _SINGLE_BITS = (1 << np.arange(16)).astype("int16")[:, None]
 
 
 def derive_seeds(seed: int | None, count: int) -> list[int]:
-    """Unrelated seeds. On PyTorch, the streams of neighbouring seeds overlap."""
+    """Seeds that are far apart, because on PyTorch the streams of neighbouring seeds overlap."""
     return [int(word) >> 2 for word in np.random.SeedSequence(seed).generate_state(count)]
 
 
@@ -50,7 +50,7 @@ class RandomLayer(keras.Layer):
         return keras.random.normal(shape, dtype=dtype, seed=self.seed_generator)
 
     def coin_flips(self, shape: Sequence[Tensor], sides: tuple[int, int], dtype: str) -> Tensor:
-        """Fair choices of two small integers, sixteen to a draw: drawing is what costs most."""
+        """A tensor of fair choices between two small integers, sixteen from each random draw."""
         size, (low, high) = math.prod(shape), sides
         draws = keras.random.randint(((size + 15) // 16,), 0, 2**16, seed=self.seed_generator)
         flips = ops.cast(ops.cast(draws, "int16") & ops.convert_to_tensor(_SINGLE_BITS), "bool")

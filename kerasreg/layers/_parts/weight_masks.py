@@ -43,7 +43,7 @@ def phase_count(rate: float) -> int:
 def phase_masks(
     layer: RandomLayer, shape: tuple[int, ...], rate: float, phases: int, dtype: str
 ) -> Iterator[Tensor]:
-    """Each phase's mask.
+    """The mask of each phase.
 
     Drawing is what masks cost most, so one draw gives two weights their places on the circle. The
     arc is rounded to whole places at random, which keeps the rate exact and two weights'
@@ -73,7 +73,31 @@ def drop_weights(layer: RandomLayer, weights: Tensor, rate: float) -> Tensor:
     return weights * (mask * (1 / (1 - rate)))
 
 
-def per_example_product(layer: RandomLayer, x: Tensor, kernel: Tensor, rate: float) -> Tensor:
+def masked_affine(
+    layer: RandomLayer,
+    x: Tensor,
+    dense: keras.layers.Dense,
+    rate: float,
+    per_example: bool = True,
+    drop_bias: bool = True,
+) -> Tensor:
+    """`x @ kernel + bias` of `dense` under DropConnect, with masks that `layer` draws."""
+    kernel = ops.convert_to_tensor(dense.kernel)
+    if per_example:
+        product = _per_example_product(layer, x, kernel, rate)
+    else:
+        product = ops.matmul(x, drop_weights(layer, kernel, rate))
+    if dense.bias is None:
+        return product
+    bias = ops.convert_to_tensor(dense.bias)
+    if drop_bias:
+        shape = per_example_shape(x, dense.units) if per_example else (dense.units,)
+        dtype = keras.backend.standardize_dtype(bias.dtype)
+        bias = layer.keep_mask(shape, rate, dtype) * (bias * (1 / (1 - rate)))
+    return product + bias
+
+
+def _per_example_product(layer: RandomLayer, x: Tensor, kernel: Tensor, rate: float) -> Tensor:
     """`x[b] @ (kernel * mask[b]) / (1 - rate)`, with a mask for each example `b`."""
     shape, dtype = tuple(kernel.shape), keras.backend.standardize_dtype(x.dtype)
     phase_shape = per_example_shape(x, shape[0])
@@ -97,7 +121,7 @@ def per_example_product(layer: RandomLayer, x: Tensor, kernel: Tensor, rate: flo
 def _product_by_blocks(
     layer: RandomLayer, x: Tensor, kernel: Tensor, rate: float, phases: int
 ) -> Tensor:
-    """For each block of inputs, shuffles the examples and deals them evenly to the phases."""
+    """The unscaled product. For each block of inputs, the examples are dealt to the phases."""
     cuts = [kernel.shape[0] * block // _BLOCKS for block in range(1, _BLOCKS)]
     dtype, examples = keras.backend.standardize_dtype(x.dtype), ops.shape(x)[0]
     hand = (examples + phases - 1) // phases
@@ -118,12 +142,6 @@ def _product_by_blocks(
         products = ops.matmul(rows, ops.stack([weights * mask for mask in masks]))
         total += ops.take(ops.reshape(products, (*shape, kernel.shape[1])), way_back, axis=0)
     return total
-
-
-def drop_biases(layer: RandomLayer, bias: Tensor, shape: tuple[Tensor, ...], rate: float) -> Tensor:
-    """The bias under a mask of this shape, scaled to keep its mean."""
-    dtype = keras.backend.standardize_dtype(bias.dtype)
-    return layer.keep_mask(shape, rate, dtype) * (bias * (1 / (1 - rate)))
 
 
 def run_masked(

@@ -8,12 +8,11 @@ import numpy as np
 
 from kerasreg._core.anatomy import has_graph, is_stock
 from kerasreg._core.copying import Copier
-from kerasreg._core.graph import fresh_inputs, trace
+from kerasreg._core.graph import Names, fresh_inputs, trace
 from kerasreg._core.keras_internals import compile_arguments
 from kerasreg.layers.member_rows import MemberMean, MemberRows
+from kerasreg.surgery.ensemble.build import final_activation, output_names
 from kerasreg.surgery.ensemble.model import Ensemble
-from kerasreg.surgery.ensemble.names import Names
-from kerasreg.surgery.ensemble.sharing import final_activation, output_names
 
 
 def average(models: Sequence[keras.Model], example: Any) -> Ensemble:

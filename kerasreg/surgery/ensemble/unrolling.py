@@ -4,12 +4,20 @@ from typing import Any
 
 import keras
 
-from kerasreg._core.graph import Node, Values, fresh_inputs, lookup, replay, trace
+from kerasreg._core.graph import (
+    Names,
+    Node,
+    Values,
+    downstream,
+    fresh_inputs,
+    lookup,
+    replay,
+    trace,
+)
 from kerasreg.layers._parts.wrapper import nesting
 from kerasreg.layers.member_dense import MemberDense
 from kerasreg.layers.member_rows import MemberMean, MemberRows
 from kerasreg.surgery.ensemble.model import Ensemble
-from kerasreg.surgery.ensemble.names import Names
 
 
 def unrolled(model: Ensemble) -> keras.Model:
@@ -19,11 +27,13 @@ def unrolled(model: Ensemble) -> keras.Model:
     common = graph.bind(inputs)
     branches = [_Branch(index) for index in range(model.means()[0].members)]
     names = Names(layer.name for layer in model.layers)
+    partings = [node for node in graph.nodes if isinstance(node.operation, MemberRows)]
+    per_member = {*partings, *downstream(partings, lambda n: isinstance(n.operation, MemberMean))}
     for node in graph.nodes:
         if isinstance(node.operation, MemberMean):
             outputs = [lookup(node.inputs[0], branch.values) for branch in branches]
             common[id(node.outputs[0])] = _mean(node.operation, outputs, names)
-        elif isinstance(node.operation, MemberRows) or branches[0].feeds(node):
+        elif node in per_member:
             for branch in branches:
                 branch.run(node, common, names)
         else:
@@ -32,13 +42,12 @@ def unrolled(model: Ensemble) -> keras.Model:
 
 
 class _Branch:
+    """One member's layers, and the tensors that they have made so far."""
+
     def __init__(self, member: int) -> None:
         self.member = member
         self.values: Values = {}
         self._layers: dict[int, keras.Layer] = {}
-
-    def feeds(self, node: Node) -> bool:
-        return any(id(tensor) in self.values for tensor in node.inputs)
 
     def run(self, node: Node, common: Values, names: Names) -> None:
         def call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,23 +1,23 @@
-"""Turns a model's `Dense` layers into members that share their kernels."""
+"""Makes an ensemble whose members share kernels, from a model's last `Dense` layers."""
 
+import collections
 import contextlib
+import dataclasses
 import functools
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasreg._core.anatomy import is_kernel, is_stock, walk
-from kerasreg._core.graph import Graph, Node, fresh_inputs, lookup, replay, trace
+from kerasreg._core.anatomy import has_plain_kernel, is_kernel, is_stock, kernels, walk
+from kerasreg._core.graph import Graph, Names, Node, fresh_inputs, lookup, replay, trace, upstream
 from kerasreg._core.keras_internals import compile_arguments
 from kerasreg._core.optimizer_extension import with_saved_exclusions
 from kerasreg._core.optimizer_parts import is_spared_decay, leaf_optimizers, spare_decay
 from kerasreg.layers import DropConnect, DropConnectDense
 from kerasreg.layers.member_dense import MemberDense
 from kerasreg.layers.member_rows import MemberMean, MemberRows
-from kerasreg.surgery.ensemble.head import Head, dense_in, find_head, holds_any
 from kerasreg.surgery.ensemble.model import Ensemble
-from kerasreg.surgery.ensemble.names import Names
 from kerasreg.techniques.target import no_place
 
 _KEPT_SETTINGS = (
@@ -27,11 +27,11 @@ _KEPT_SETTINGS = (
 
 
 def share_kernels(model: keras.Model, members: int, seed: int) -> Ensemble:
-    """It takes over `model`'s other layers, optimizer and metrics, so give it a fresh copy."""
+    """An ensemble that takes over `model`'s other layers, optimizer and metrics: pass a copy."""
     if any(isinstance(part, MemberMean) for part in walk(model)):
         raise no_place("ensemble", f"'{model.name}' holds an ensemble already.")
-    head = find_head(trace(model, inline=lambda inner: is_stock(type(inner))))
-    graph = trace(model, inline=lambda inner: is_stock(type(inner)) and holds_any(inner, head))
+    head = _find_head(trace(model, inline=lambda inner: is_stock(type(inner))))
+    graph = trace(model, inline=lambda inner: is_stock(type(inner)) and _holds_any(inner, head))
     if not head.layers:
         raise no_place(
             "ensemble",
@@ -50,7 +50,7 @@ def share_kernels(model: keras.Model, members: int, seed: int) -> Ensemble:
 
 
 def _carry_over_exclusions(model: keras.Model, converted: list[tuple[Any, MemberDense]]) -> None:
-    """Members' weights are spared weight decay like the layer's. Scales go with the biases."""
+    """Spares members' weights from decay as the old layer's were. Scales count as biases."""
     if model.optimizer is None:
         return
     for optimizer in leaf_optimizers(model.optimizer, model.trainable_variables):
@@ -62,7 +62,7 @@ def _carry_over_exclusions(model: keras.Model, converted: list[tuple[Any, Member
 
 
 def output_names(model: keras.Model) -> list[str]:
-    """Losses, metrics and logs go by these."""
+    """The names of the flattened outputs, by which losses, metrics and logs go."""
     if isinstance(model, keras.Sequential):
         return [model.layers[-1].name] * len(model.outputs)
     return list(model.output_names)
@@ -80,9 +80,58 @@ def final_activation(graph: Graph, output: keras.KerasTensor) -> str | None:
     return known.get(getattr(layer, "activation", None))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Head:
+    """Ids of the layers that become members, and of those among them that make an output."""
+
+    layers: set[int]
+    last: set[int]
+
+
+def _dense_in(operation: Any) -> Any:
+    """The plain, trainable `Dense` that this operation amounts to, or None."""
+    is_wrapped = type(operation) is keras.layers.TimeDistributed
+    dense = operation.layer if is_wrapped else operation
+    if type(dense) not in (keras.layers.Dense, DropConnectDense):
+        return None
+    if not has_plain_kernel(dense) or not dense.kernel.trainable:
+        return None
+    return dense
+
+
+def _find_head(graph: Graph) -> _Head:
+    output_rank = max(len(output.shape) for output in keras.tree.flatten(graph.outputs))
+
+    def is_base(node: Node) -> bool:
+        """Whether it learns from images, sequences or tokens, which would be slow to repeat."""
+        if _dense_in(node.operation) is not None:
+            return len(node.outputs[0].shape) > output_rank
+        return any(len(tensor.shape) > 2 for tensor in (*node.inputs, *node.outputs))
+
+    weighted = [node for node in graph.nodes if node.kernels]
+    slow = list(filter(is_base, weighted))
+    base = {id(node.operation) for node in (*slow, *upstream(slow))}
+    layers = {id(node.operation): node.operation for node in weighted}
+    holders = collections.Counter(id(k) for layer in layers.values() for k in kernels(layer))
+    members = {
+        key
+        for key, layer in layers.items()
+        # A kernel that another layer also holds must stay tied to it.
+        if key not in base and _dense_in(layer) and holders[id(_dense_in(layer).kernel)] == 1
+    }
+    hidden = {id(node.operation) for node in upstream(weighted)}
+    return _Head(members, members - hidden)
+
+
+def _holds_any(model: keras.Model, head: _Head) -> bool:
+    return any(id(part) in head.layers for part in walk(model))
+
+
 class _Builder:
+    """Replays the graph with `MemberDense` layers in the head, and a mean on each output."""
+
     def __init__(
-        self, graph: Graph, head: Head, members: int, seed: int, outputs: list[str]
+        self, graph: Graph, head: _Head, members: int, seed: int, outputs: list[str]
     ) -> None:
         self._graph, self._head, self._members = graph, head, members
         self._generator = np.random.default_rng(seed)
@@ -93,11 +142,9 @@ class _Builder:
         self._names = Names(part.name for part in (*keras.tree.flatten(self._inputs), *operations))
         self.converted: list[tuple[Any, MemberDense]] = []
         self._replacements: dict[int, keras.Layer] = {}
+        _, varying = graph.split(lambda node: id(node.operation) in head.layers)
         # Ids of the old graph's tensors that differ between members.
-        self._varying: set[int] = set()
-        for node in graph.nodes:
-            if id(node.operation) in head.layers or self._varies(node.inputs):
-                self._varying.update(map(id, node.outputs))
+        self._varying = {id(output) for node in varying for output in node.outputs}
         self._mean_names = [
             self._names.claim(name) if id(output) in self._varying else None
             for name, output in zip(outputs, keras.tree.flatten(graph.outputs))
@@ -130,7 +177,7 @@ class _Builder:
         return node.operation(*args, **kwargs)
 
     def _for_members(self, old: Any, new: Any) -> Any:
-        """Repeats what all members have in common, unless it has no rows and broadcasts."""
+        """An argument with rows for each member. One without a batch axis is left to broadcast."""
         if not isinstance(old, keras.KerasTensor) or id(old) in self._varying:
             return new
         if not new.shape or new.shape[0] not in (None, self._batch_size):
@@ -147,7 +194,7 @@ class _Builder:
         return self._replacements[id(layer)]
 
     def _member_layer(self, node: Node) -> keras.Layer:
-        dense, name = dense_in(node.operation), node.operation.name
+        dense, name = _dense_in(node.operation), node.operation.name
         *parents, own_name, _ = dense.kernel.path.split("/")
         is_last = id(node.operation) in self._head.last
         layer = MemberDense(
