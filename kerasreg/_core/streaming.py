@@ -1,10 +1,12 @@
-"""Makes the epochs of small arrays several times faster on TensorFlow.
+"""The calls to `fit` that `tune` and `select_features` make for the user: checked, and fast.
 
-There, `fit` builds a new iterator for each epoch and returns to Python after each batch, which on
-a small table takes far longer than the arithmetic.
+On TensorFlow, `fit` builds a new iterator for each epoch and returns to Python after each batch,
+which on a small table takes several times as long as the arithmetic.
 """
 
 import contextlib
+import difflib
+import inspect
 import logging
 import math
 import random
@@ -22,6 +24,16 @@ from kerasreg._core.replicas import replica_count
 # Beyond this there is little to gain, and Ctrl-C would wait for a long epoch to end.
 _MOST_BYTES = 2**25
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+
+
+def check_fit_arguments(function: str, model: keras.Model, arguments: dict[str, Any]) -> None:
+    """Refuses now, before a long search, the names that `fit` would refuse after it."""
+    known = inspect.signature(model.fit).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+        return
+    for name in sorted(arguments.keys() - known.keys()):
+        hint = "".join(f" Did you mean `{n}`?" for n in difflib.get_close_matches(name, known, 1))
+        raise TypeError(f"`{name}` is not an argument of `{function}` or of `fit`.{hint}")
 
 
 @contextlib.contextmanager

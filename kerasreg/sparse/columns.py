@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from kerasreg._core import checks
-from kerasreg._core.batches import as_batch
+from kerasreg._core.batches import as_batch, to_dense
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +36,7 @@ class Columns:
         """The table as floats, with a data frame's columns in the order of `names`."""
         if hasattr(x, "columns"):
             x = self._frame(argument, x)
-        values = as_batch(argument, (x,)).x
-        values = values.toarray() if hasattr(values, "toarray") else values
+        values = to_dense(as_batch(argument, (x,)).x)
         if getattr(values, "shape", ())[1:] != (len(self.names),):
             raise ValueError(f"`{argument}` must be a table of {len(self.names)} columns.")
         values = values.astype(keras.config.floatx())

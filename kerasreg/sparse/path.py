@@ -49,7 +49,7 @@ class PenaltyPath:
     """
 
     def __init__(
-        self, model: keras.Model, columns: Columns, train: Batch, validation: Batch, seed: int
+        self, model: keras.Model, columns: Columns, train: Batch, validation: Batch, *, seed: int
     ) -> None:
         self._train, self.validation = train, validation
         self._seed, self._rng = seed, np.random.default_rng(seed)
@@ -60,7 +60,8 @@ class PenaltyPath:
                 layer.momentum = min(layer.momentum, _MOST_MOMENTUM)
         scale = Scale.of(train.x)
         self._gated = gated = Gated(model, columns, scale, self._blind_loss(model, scale))
-        gated.compile(keras.optimizers.Adam(), auto_scale_loss=False)
+        running = {"jit_compile": model.jit_compile, "run_eagerly": model.run_eagerly}
+        gated.compile(keras.optimizers.Adam(), auto_scale_loss=False, **running)
         gated.optimizer.build(gated.trainable_variables)
         self._start = [(v, v.numpy()) for v in (*gated.weights, *gated.optimizer.variables)]
         self._probe = Probe(gated, self._loss_of)

@@ -9,10 +9,9 @@ import numpy as np
 from kerasreg._core import checks
 from kerasreg._core.batches import Batch, as_batch, is_finite, is_numeric
 from kerasreg._core.scopes import preserved_generators
-from kerasreg._core.streaming import streamed
+from kerasreg._core.streaming import check_fit_arguments, streamed
 from kerasreg.callbacks import EarlyStopping
 from kerasreg.callbacks.companions import companions
-from kerasreg.callbacks.scoring.examples import Examples, Reading
 from kerasreg.sparse.columns import Columns
 from kerasreg.sparse.framing import framed
 from kerasreg.sparse.path import PenaltyPath, choose_size
@@ -27,6 +26,7 @@ def select_features(
     validation_data: Any = None,
     validation_split: float | None = None,
     groups: Any = None,
+    max_features: int | None = None,
     epochs: int = 200,
     patience: int = 10,
     seed: int = 0,
@@ -53,6 +53,8 @@ def select_features(
         validation_split: Instead, the share of the rows to hold out from the end, as in `fit`.
         groups: Columns to keep or drop together, such as a category's one-hot columns: lists of
             names or positions, a dict of such lists, or a label for each column.
+        max_features: The most columns to keep. Fewer stay if they do as well. Each column of a
+            group counts.
         epochs: The most epochs for the final model.
         patience: As in `EarlyStopping`, for the final model.
         seed: Makes the result repeatable.
@@ -62,8 +64,13 @@ def select_features(
     """
     seed = checks.integer("seed", seed, minimum=0)
     fit_arguments["epochs"] = checks.integer("epochs", epochs)
+    checks.optional_integer("batch_size", fit_arguments.get("batch_size"))
     stop = EarlyStopping(patience=patience, report=False)
     columns = Columns.of(x, groups)
+    max_features = checks.optional_integer("max_features", max_features)
+    if max_features and max_features < columns.group_sizes.min():
+        expected = f"at least the size of the smallest group, {columns.group_sizes.min()}"
+        raise checks.invalid("max_features", expected, max_features)
     train = _table("x", columns, (x, y, fit_arguments.pop("sample_weight", None)))
     train, validation = _held_out(columns, train, validation_data, validation_split)
 
@@ -73,9 +80,14 @@ def select_features(
 
     with preserved_generators():
         checks.new_model(build_model)
-        weighted = _weighted(train, fit_arguments), _weighted(validation, fit_arguments)
-        path = PenaltyPath(new_model(np.ones(len(columns.names), bool)), columns, *weighted, seed)
-        ranking, support, losses = _search(path, columns, bool(verbose))
+        model = new_model(np.ones(len(columns.names), bool))
+        check_fit_arguments("select_features", model, fit_arguments)
+        class_weight = fit_arguments.get("class_weight")
+        weighted = (
+            part._replace(sample_weight=part.weights(class_weight)) for part in (train, validation)
+        )
+        path = PenaltyPath(model, columns, *weighted, seed=seed)
+        ranking, support, losses = _search(path, columns, max_features, bool(verbose))
         if verbose:
             print(f"Training on the best {support.sum()} columns", flush=True)
         model = new_model(support)
@@ -104,13 +116,8 @@ def _held_out(columns: Columns, data: Batch, given: Any, share: Any) -> tuple[Ba
     return data.take(slice(kept)), data.take(slice(kept, None))
 
 
-def _weighted(data: Batch, fit_arguments: dict[str, Any]) -> Batch:
-    reading = Reading(data.size, class_weight=fit_arguments.get("class_weight"))
-    return data._replace(sample_weight=Examples("x", data, reading).weights_of(data))
-
-
 def _search(
-    path: PenaltyPath, columns: Columns, verbose: bool
+    path: PenaltyPath, columns: Columns, max_features: int | None, verbose: bool
 ) -> tuple[np.ndarray, np.ndarray, dict[int, float]]:
     """Each column's rank and whether it is kept, and the loss by the number of columns."""
     count = len(columns.group_sizes)
@@ -119,18 +126,29 @@ def _search(
     bar = keras.utils.Progbar(count, verbose=int(verbose), unit_name="column", interval=0.5)
     order = path.rank(lambda closed: bar.update(closed, finalize=False))
     bar.update(count)
+    allowed = _best_that_fit(order, columns.group_sizes, max_features or len(columns.names))
     losses: dict[int, float] = {}
 
     def score(size: int) -> np.ndarray:
-        parts, width = path.score(order[:size]), int(columns.group_sizes[order[:size]].sum())
+        parts, width = path.score(allowed[:size]), int(columns.group_sizes[allowed[:size]].sum())
         losses[width] = float(parts.mean())
         if verbose:
             print(f"The best {width}: validation loss {losses[width]:.4g}", flush=True)
         return parts
 
-    size = choose_size(count, score, path.validation.size)
+    size = choose_size(len(allowed), score, path.validation.size)
     ranking = np.argsort(order)[columns.group_of] + 1
-    return ranking, ranking <= size, dict(sorted(losses.items()))
+    return ranking, np.isin(columns.group_of, allowed[:size]), dict(sorted(losses.items()))
+
+
+def _best_that_fit(order: np.ndarray, group_sizes: np.ndarray, room: int) -> np.ndarray:
+    """The groups, best first, without any that would take the columns past `room`."""
+    fitting = []
+    for group in order:
+        if group_sizes[group] <= room:
+            fitting.append(group)
+            room -= group_sizes[group]
+    return np.array(fitting)
 
 
 def _fit(

@@ -87,6 +87,41 @@ def test_weights_decide_which_rows_count():
     assert result.columns == [3]
 
 
+@pytest.mark.slow
+def test_no_more_than_max_features_are_kept():
+    y = 4 * X[:, 0] + 3 * X[:, 1:4].sum(axis=1) + 2 * X[:, 4] + X[:, 5]
+    options = {"validation_split": 0.3, "epochs": 2, "verbose": 0, "groups": [[1, 2, 3]]}
+    result = kerasreg.select_features(REGRESSOR, X, y, max_features=2, **options)
+    # The group is worth more than column 4, and has no room.
+    assert result.columns == [0, 4]
+    assert result.ranking[1] < result.ranking[4]
+    assert max(result.losses) == 2
+
+
+@pytest.mark.parametrize("setting", [{"jit_compile": False}, {"run_eagerly": True}])
+def test_the_search_runs_as_the_model_was_compiled(setting, monkeypatch):
+    def build():
+        model = REGRESSOR()
+        model.compile("adam", "mse", **setting)
+        return model
+
+    def first_step(model, *_):
+        raise InterruptedError({name: getattr(model, name) for name in setting})
+
+    # As on a GPU, where Keras would choose XLA.
+    monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda m: not m.run_eagerly)
+    monkeypatch.setattr(keras.Model, "train_on_batch", first_step)
+    with pytest.raises(InterruptedError) as caught:
+        kerasreg.select_features(build, X, Y, validation_split=0.3, verbose=0)
+    assert caught.value.args == (setting,)
+
+
+def test_a_misspelt_argument_is_refused_before_the_search(capsys):
+    with pytest.raises(TypeError, match=r"`batchsize` is not .* Did you mean `batch_size`"):
+        kerasreg.select_features(REGRESSOR, X, Y, validation_split=0.3, batchsize=8)
+    assert capsys.readouterr().out == ""
+
+
 class Subclassed(keras.Model):
     def __init__(self):
         super().__init__()
@@ -165,6 +200,9 @@ FRAME = pd.DataFrame(X).add_prefix("c")
         ({"y": Y[1:]}, "one length"),
         ({"validation_data": (FRAME.drop(columns="c2"), Y)}, r"lacks the columns \['c2'\]"),
         ({"validation_data": None}, "either `validation_data` or"),
+        ({"max_features": 0}, "`max_features`"),
+        ({"max_features": 3, "groups": np.arange(16) // 4}, "smallest group, 4"),
+        ({"batch_size": 0.5}, "`batch_size`"),
         ({"groups": [["c1", "nope"]]}, "'nope', which is not a column"),
         ({"groups": [["c1", "c2"], ["c2"]]}, "'c2' is in two"),
         ({"build_model": lambda: keras.Sequential([kl.Dense(1)])}, "compiled"),
