@@ -102,11 +102,21 @@ def preserved_generators(torch_seed: int | None = None) -> Iterator[None]:
         if torch is None:
             yield
         else:
-            gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-            with torch.random.fork_rng(devices=range(gpus)):
+            with torch.random.fork_rng(devices=_accelerators_in_use(torch)):
                 if torch_seed is not None:
                     torch.manual_seed(torch_seed)
                 yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def _accelerators_in_use(torch: Any) -> range:
+    """The numbers of PyTorch's devices, from NVIDIA, Apple or Intel. Asking starts none of them."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return range(0)
+    devices = torch.get_device_module(accelerator.type)
+    # Apple's device needs no starting.
+    is_started = not hasattr(devices, "is_initialized") or devices.is_initialized()
+    return range(devices.device_count() if is_started else 0)

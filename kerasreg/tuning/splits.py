@@ -9,7 +9,7 @@ import numpy as np
 
 from kerasreg._core import checks
 from kerasreg._core.batches import arrays_in, as_batch, map_arrays
-from kerasreg.callbacks.scoring.streams import is_stream
+from kerasreg._core.data import is_stream
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,10 @@ import keras
 from kerasreg._core import checks
 from kerasreg._core.anatomy import fixed_batch_size
 from kerasreg._core.batches import is_numeric
+from kerasreg._core.data import Examples, ReadOptions
 from kerasreg._core.scopes import preserved_generators
 from kerasreg.callbacks import EarlyStopping, arguments
 from kerasreg.callbacks.monitor import sign_of
-from kerasreg.callbacks.scoring.examples import Examples, Reading
 from kerasreg.surgery.ensemble.averaging import average
 from kerasreg.techniques.profile import profile
 from kerasreg.tuning.journal import Journal
@@ -111,7 +111,7 @@ def _first_model(
 ) -> tuple[keras.Model, Any, tuple[int | None, ...] | None]:
     """A model to look at, a batch of inputs, and the shape for a Sequential that has no `Input`."""
     model = checks.new_model(build_model)
-    reading = Reading(fixed_batch_size(model) or 2, steps=1)
+    reading = ReadOptions(fixed_batch_size(model) or 2, steps=1)
     batch = Examples("validation_data", next(iter(splits)).validation, reading).first
     example = batch.x
     if model.built:

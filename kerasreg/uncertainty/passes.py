@@ -6,6 +6,7 @@ Whatever no random layer affects is computed once, and shared by the passes.
 import contextlib
 import inspect
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,7 +41,9 @@ class Noise:
         silenced = {id(p) for part in parts if by_recipe.get(id(part)) is False for p in walk(part)}
         self._own = {id(part) for part in parts if is_random(part)} - silenced
         self._random = self._own | {key for key, adds_noise in by_recipe.items() if adds_noise}
-        self._moded = [part for part in parts if takes_training(part)]
+        self._takes_training = {id(part) for part in parts if takes_training(part)}
+        watched = self._takes_training | self._own
+        self._watched = [part for part in parts if id(part) in watched]
         self._has_drawn = self._random != self._own
 
     def is_in(self, operation: Any) -> bool:
@@ -50,7 +53,15 @@ class Noise:
     @contextlib.contextmanager
     def switched_on(self) -> Iterator[None]:
         recipe = contextlib.nullcontext() if self._hooks is None else self._hooks.sampling()
-        with recipe, intercepted(self._moded, self._set_mode):
+        thread = threading.get_ident()
+
+        def in_this_thread(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
+            # Another thread may be making plain predictions with the same layers.
+            if threading.get_ident() != thread:
+                return call(*args, **kwargs)
+            return self._set_mode(layer, call, *args, **kwargs)
+
+        with recipe, intercepted(self._watched, in_this_thread):
             yield
 
     def check_drawn(self) -> None:
@@ -64,6 +75,8 @@ class Noise:
         """Calls a layer with its own `training` flag, so that none leaks to the next layer."""
         is_noisy = id(layer) in self._own
         self._has_drawn |= is_noisy
+        if id(layer) not in self._takes_training:  # As in a `Dropout` subclass that is always on.
+            return call(*args, **kwargs)
         if len(args) <= 1:  # Then `training` is not among them, and binding is slow.
             return call(*args, **{**kwargs, "training": is_noisy})
         bound = inspect.signature(call).bind(*args, **kwargs)

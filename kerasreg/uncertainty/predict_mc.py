@@ -1,6 +1,7 @@
 """Monte Carlo prediction."""
 
 import random
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,21 +11,25 @@ import numpy as np
 from kerasreg._core import checks
 from kerasreg._core.anatomy import fixed_batch_size
 from kerasreg._core.batches import (
-    KERAS_BATCH_SIZE,
+    arrays_in,
     as_batch,
     is_numeric,
+    is_text,
+    map_arrays,
     suggest_batch_size,
     to_numpy,
 )
 from kerasreg._core.compiled_loss import by_output
+from kerasreg._core.data import Examples, ReadOptions, preprocessed_inputs, preprocessing_of
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.scopes import preserved_generators
-from kerasreg.callbacks.scoring.examples import Examples, Reading
 from kerasreg.uncertainty.conformal import Conformal
 from kerasreg.uncertainty.moments import Summary
 from kerasreg.uncertainty.prediction import MonteCarloPrediction
-from kerasreg.uncertainty.preprocessing import has_preprocessor, preprocessed
 from kerasreg.uncertainty.sampler import Sampler, Sums, sampler_of
+
+# A call changes how the model's layers run, and seeds PyTorch's one generator, so calls take turns.
+_TURN = threading.RLock()
 
 
 def predict_mc(
@@ -33,6 +38,7 @@ def predict_mc(
     samples: int = 50,
     *,
     calibration_data: Any = None,
+    by_group: bool = True,
     seed: int | None = None,
     batch_size: int | None = None,
     verbose: int | str = "auto",
@@ -60,6 +66,8 @@ def predict_mc(
         samples: Number of random passes.
         calibration_data: `(x_cal, y_cal)`, or a dataset: examples like those in `x` that the model
             was not trained on. It gives the result `.interval()` and `.label_sets()`.
+        by_group: Whether the coverage is to hold for each class, or for each band of predicted
+            values. If False it holds only on average, with smaller sets and narrower intervals.
         seed: Makes the result repeatable.
         batch_size: As in `predict`, but by default 32 to 1024, by the examples' size.
         verbose: As in `predict`.
@@ -70,12 +78,14 @@ def predict_mc(
     seed = checks.optional_integer("seed", seed, minimum=0)
     if not isinstance(model, keras.Model) or not model.built:
         raise checks.invalid("model", "a built Keras model", model)
-    sampler = sampler_of(model)
-    sampler.reset(samples, random.getrandbits(32) if seed is None else seed)
-    with preserved_generators(torch_seed=sampler.torch_seed):
-        # First, so that bad calibration data is refused before the long part.
-        conformals = _calibrate(model, sampler, calibration_data, batch_size)
-        means = _mean_terms(model, sampler, x, batch_size, verbose, steps, callbacks)
+    by_group = checks.flag("by_group", by_group)
+    with _TURN:
+        sampler = sampler_of(model)
+        sampler.reset(samples, random.getrandbits(32) if seed is None else seed)
+        with preserved_generators(torch_seed=sampler.torch_seed):
+            # First, so that bad calibration data is refused before the long part.
+            conformals = _calibrate(model, sampler, calibration_data, batch_size, by_group)
+            means = _mean_terms(model, sampler, x, batch_size, verbose, steps, callbacks)
     summaries = _summarise(sampler, means)
     fields = {
         name: keras.tree.pack_sequence_as(sampler.structure, [getattr(s, name) for s in summaries])
@@ -93,9 +103,14 @@ def _mean_terms(
     steps: int | None = None,
     callbacks: Any = None,
 ) -> Sums:
-    if has_preprocessor(model):
-        (x, steps), batch_size = preprocessed(model, x, batch_size, steps), None
-    is_arrays = all(hasattr(part, "shape") for part in keras.tree.flatten(x) if part is not None)
+    """Each output's `moments.terms` for each example, averaged over the samples."""
+    if _is_arrays(x) and not arrays_in(x)[0].shape[0]:
+        # Keras cannot predict on no rows. A blank batch shows what shapes the result has.
+        blank = as_batch("x", (x,)).map(lambda part: _blank(part, fixed_batch_size(model) or 1))
+        return map_arrays(lambda term: term[:0], _mean_terms(model, sampler, blank.x, batch_size))
+    if preprocess := preprocessing_of(model):
+        (x, steps), batch_size = preprocessed_inputs(x, preprocess, batch_size, steps), None
+    is_arrays = _is_arrays(x)
     if is_arrays and batch_size is None:
         batch_size = fixed_batch_size(model) or suggest_batch_size(x)
     is_silent = verbose == 0 and not callbacks and steps is None
@@ -110,7 +125,7 @@ def _summarise(sampler: Sampler, means: Sums) -> list[Summary]:
 
 
 def _calibrate(
-    model: keras.Model, sampler: Sampler, data: Any, batch_size: int | None
+    model: keras.Model, sampler: Sampler, data: Any, batch_size: int | None, by_group: bool
 ) -> list[Conformal]:
     if data is None:
         return []
@@ -122,11 +137,11 @@ def _calibrate(
         keras.tree.map_structure(lambda *parts: np.concatenate(parts), *batches)
         for batches in (means, targets)
     )
-    return list(map(Conformal.of, _summarise(sampler, means), targets))
+    return [Conformal.of(*pair, by_group) for pair in zip(_summarise(sampler, means), targets)]
 
 
 def _labelled_batches(data: Any) -> Iterator[tuple[Any, Any]]:
-    """A stream's inputs and targets are read together, so that a shuffle cannot part them."""
+    """Pairs of inputs and targets. They are read together, so that a shuffle cannot part them."""
     name = "calibration_data"
     if isinstance(data, tuple | list):
         whole = as_batch(name, data)
@@ -134,7 +149,7 @@ def _labelled_batches(data: Any) -> Iterator[tuple[Any, Any]]:
             raise ValueError(f"`{name}` must be `(x, y)`, with some examples and no weights.")
         yield data[0], whole.y
         return
-    for batch in Examples(name, data, Reading(KERAS_BATCH_SIZE)).batches():
+    for batch in Examples(name, data, ReadOptions()).batches():
         if batch.y is None:
             raise ValueError(f"`{name}` must yield targets beside its inputs.")
         yield batch.x, batch.y
@@ -145,6 +160,15 @@ def _targets(model: keras.Model, structure: Any, y: Any) -> list[np.ndarray]:
     if len(targets) != len(keras.tree.flatten(structure)):
         raise ValueError("`calibration_data` must have targets for each of the model's outputs.")
     return targets
+
+
+def _is_arrays(x: Any) -> bool:
+    return all(hasattr(part, "shape") for part in arrays_in(x))
+
+
+def _blank(like: Any, rows: int) -> np.ndarray:
+    shape = (rows, *like.shape[1:])
+    return np.full(shape, "", object) if is_text(like) else np.zeros(shape, like.dtype)
 
 
 def _is_one_batch(x: Any, batch_size: int | None) -> bool:

@@ -36,13 +36,13 @@ class MonteCarloPrediction:
     _calibrated: Sequence[tuple[Conformal, Summary]] = dataclasses.field(default=(), repr=False)
 
     def interval(self, coverage: float = 0.9) -> tuple[Any, Any]:
-        """`(low, high)`, shaped like `mean`, which hold this share of the targets on average."""
+        """`(low, high)`, shaped like `mean`. They hold this share of the targets, high or low."""
         bounds = self._each(Conformal.interval, coverage, for_classifiers=False)
         low, high = ([None if pair is None else pair[side] for pair in bounds] for side in (0, 1))
         return self._packed(low), self._packed(high)
 
     def label_sets(self, coverage: float = 0.9) -> Any:
-        """A boolean for each example and class. This share of the rows hold their true label."""
+        """A boolean for each example and class. This share of each class has its label marked."""
         return self._packed(self._each(Conformal.label_sets, coverage, for_classifiers=True))
 
     def _each(

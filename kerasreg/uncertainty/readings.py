@@ -36,11 +36,15 @@ class Reading:
         return xp.sum(terms, axis=-1) if len(probability.shape) > 1 else terms
 
     def fits(self, probability: np.ndarray) -> bool:
+        """Whether these are probabilities. Rows that hold NaN have no say."""
         if self.binary:
             return True
-        if probability.ndim < 2 or probability.shape[-1] < 2 or probability.min() < -1e-6:
+        if probability.ndim < 2 or probability.shape[-1] < 2:
             return False
-        return bool(np.allclose(probability.sum(axis=-1), 1, atol=1e-2))
+        rows = probability[~np.isnan(probability).any(axis=-1)]
+        if not len(rows):
+            return self.loss is None or self.loss.is_cross_entropy
+        return bool(rows.min() >= -1e-6 and np.allclose(rows.sum(axis=-1), 1, atol=1e-2))
 
 
 def readings(model: keras.Model, graph: Graph | None) -> Mapping[int, Reading]:

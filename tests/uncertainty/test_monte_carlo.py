@@ -1,3 +1,5 @@
+import concurrent.futures
+
 import keras
 import numpy as np
 import pandas as pd
@@ -7,6 +9,7 @@ from scipy import special, stats
 from support import BACKEND, assert_same_weights, normal, numpy
 
 from kerasreg import layers, predict_mc
+from kerasreg._core.scopes import preserved_generators
 
 X = normal(6, 4, 3)
 
@@ -167,3 +170,64 @@ def test_dropout_that_is_never_reached_is_an_error():
     model(X)
     with pytest.raises(ValueError, match="skips its random layers"):
         predict_mc(model, X, verbose=0)
+
+
+def test_a_dropout_subclass_that_is_always_on():
+    class AlwaysOn(kl.Dropout):
+        def call(self, inputs):
+            return super().call(inputs, training=True)
+
+    model = keras.Sequential([keras.Input((40,)), AlwaysOn(0.5)])
+    assert predict_mc(model, np.ones((5, 40)), verbose=0).std.mean() == pytest.approx(1, rel=0.06)
+
+
+@pytest.mark.parametrize("name", ["dropconnect", "dense", "variational"])
+def test_a_row_of_nan_reaches_no_other_row_through_shared_noise(name):
+    model = keras.Sequential([keras.Input((4, 3)), RANDOM[name]()])
+    result = predict_mc(model, np.concatenate([X[:1] * np.nan, X]), 4, verbose=0)
+    assert np.isfinite(result.std[1:]).all()
+
+
+@pytest.mark.slow
+def test_threads_get_what_they_would_get_alone():
+    model = keras.Sequential([keras.Input((4, 3)), kl.Dense(3), Block()])
+    attributes = [set(vars(layer)) for layer in model.layers[1].layers]
+
+    def sample(seed):
+        return predict_mc(model, X, 5 + seed, seed=seed, batch_size=2, verbose=0).std
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(sample, range(12)))
+    np.testing.assert_array_equal(together, list(map(sample, range(12))))
+    assert [set(vars(layer)) for layer in model.layers[1].layers] == attributes
+
+
+def test_another_thread_predicts_without_noise_meanwhile():
+    dropout, seen = kl.Dropout(0.5), []
+
+    def ask_meanwhile(x):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(lambda: numpy(dropout(np.ones((1, 40))))).result())
+        return x
+
+    model = keras.Sequential([keras.Input((40,)), dropout, kl.Lambda(ask_meanwhile, (40,))])
+    model.compile(run_eagerly=True)
+    assert predict_mc(model, np.ones((1, 40)), 2, verbose=0).std.max() > 0
+    assert len(seen) >= 2 and np.all(seen[-2:])
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="Only PyTorch has a generator on each device")
+@pytest.mark.parametrize("kind", ["cuda", "mps", "xpu"])
+def test_an_accelerators_generator_is_rewound(kind, monkeypatch):
+    import torch
+
+    states, devices = {0: "before"}, getattr(torch, kind)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(kind))
+    monkeypatch.setattr(devices, "device_count", lambda: 1)
+    monkeypatch.setattr(devices, "get_rng_state", states.get)
+    monkeypatch.setattr(devices, "set_rng_state", lambda state, at: states.update({at: state}))
+    if kind != "mps":
+        monkeypatch.setattr(devices, "is_initialized", lambda: True)
+    with preserved_generators():
+        states[0] = "after"
+    assert states == {0: "before"}
