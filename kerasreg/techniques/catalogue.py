@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from kerasreg.techniques.augmentation import Augmentation
-from kerasreg.techniques.dropconnect import DropConnect
+from kerasreg.techniques.dropconnect import DropConnectTechnique
 from kerasreg.techniques.dropout import Dropout
 from kerasreg.techniques.feature_penalty import FeaturePenalty
 from kerasreg.techniques.learning_rate import LearningRate
@@ -22,7 +22,7 @@ TECHNIQUES: tuple[type[Technique], ...] = (
     Penalty,
     FeaturePenalty,
     WeightDecay,
-    DropConnect,
+    DropConnectTechnique,
     Dropout,
     Normalization,
     LearningRate,

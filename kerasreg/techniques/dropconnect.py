@@ -10,8 +10,7 @@ from kerasreg._core import checks
 from kerasreg._core.anatomy import children, float_kernels, has_graph, has_plain_kernel, walk
 from kerasreg._core.scopes import shadowed
 from kerasreg._core.tensors import Tensor, densify
-from kerasreg.layers import DropConnect as Wrapper
-from kerasreg.layers import DropConnectDense
+from kerasreg.layers import DropConnect, DropConnectDense
 from kerasreg.layers._parts.kinds import DROPCONNECTS
 from kerasreg.layers._parts.noisy_dense import converted
 from kerasreg.layers._parts.random_layer import RandomLayer
@@ -27,7 +26,7 @@ from kerasreg.techniques.technique import Changes, Technique
 
 
 @dataclasses.dataclass
-class DropConnect(Technique):
+class DropConnectTechnique(Technique):
     dropconnect: float
     dropconnect_inference: str | None = None
 
@@ -107,12 +106,16 @@ class DropConnect(Technique):
         held = {id(c) for p in walk(target.model) if not has_graph(p) for c in children(p)}
         for layer in layers:
             stack = edits.stack(layer)
-            old = stack.wrappers.pop(Wrapper, {})
+            old = stack.wrappers.pop(DropConnect, {})
             is_dense = type(stack.core) in (keras.layers.Dense, DropConnectDense)
             if is_dense and has_plain_kernel(stack.core) and id(layer) not in held:
                 stack.core = self._converted(stack.core, target.seed(), edits)
             elif self.dropconnect:
-                stack.wrappers[Wrapper] = {**old, "rate": self.dropconnect, "seed": target.seed()}
+                stack.wrappers[DropConnect] = {
+                    **old,
+                    "rate": self.dropconnect,
+                    "seed": target.seed(),
+                }
             if self.dropconnect:
                 edits.noisy.append(stack.core)
 

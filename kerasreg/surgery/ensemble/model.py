@@ -1,4 +1,4 @@
-"""The model class that trains each member on its own loss."""
+"""The ensemble's model class, which trains each member on its own loss, and its spread."""
 
 from collections.abc import Callable
 from typing import Any
@@ -100,3 +100,21 @@ def _is_mean_over_rows(losses: Any) -> bool:
         if str(getattr(loss, "__name__", loss)).lower() in _ACROSS_ROWS:
             return False
     return True
+
+
+def member_moments(model: Ensemble, output: Tensor, reading: Any) -> dict[str, Tensor]:
+    """What `predict_mc` needs of one output of the latest call, with members for samples."""
+
+    def entropy(outputs: Tensor) -> Tensor:
+        return reading.entropy(ops, reading.probabilities(outputs))
+
+    mean = widen(output)
+    pooled = model.over_members(ops.mean, reading.probabilities, output)
+    disagreement = reading.entropy(ops, pooled) - model.over_members(ops.mean, entropy, output)
+    return {
+        "origin": mean,
+        "shift": ops.zeros_like(mean),
+        "square": model.over_members(ops.var, widen, output),
+        "probability": reading.probabilities(mean),
+        "entropy": entropy(mean) - disagreement,
+    }

@@ -16,7 +16,7 @@ from kerasreg.surgery.ensemble.model import Ensemble
 
 
 def average(models: Sequence[keras.Model], example: Any) -> Ensemble:
-    """It holds the models themselves, and is compiled like the first.
+    """An ensemble that holds the models themselves, and is compiled like the first.
 
     `example` is a batch of inputs, on which the result is checked against the models' `predict`.
     """
@@ -69,7 +69,7 @@ def _inputs_like(example: Any) -> Any:
 
 
 def _check(ensemble: Ensemble, models: Sequence[keras.Model], example: Any) -> None:
-    """Only a class of the user's own can predict anything but the result of a call."""
+    """Refuses models whose own `predict` does more than call them."""
     cls = type(models[0])
     if is_stock(cls.predict) and is_stock(cls.predict_step):
         return
