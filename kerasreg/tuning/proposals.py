@@ -15,7 +15,7 @@ from kerasreg.layers.member_dense import MemberDense
 from kerasreg.optimizers import Proximal
 from kerasreg.surgery.regularize import regularize
 from kerasreg.techniques.catalogue import TECHNIQUES
-from kerasreg.techniques.dropconnect import DropConnect
+from kerasreg.techniques.dropconnect import DropConnectTechnique
 from kerasreg.techniques.edits import CannotCopy
 from kerasreg.techniques.feature_penalty import FeaturePenalty
 from kerasreg.techniques.penalty import Penalty
@@ -111,7 +111,7 @@ class Proposals:
         if self.profile.image_channels:
             params |= self._draw_for_images(trial)
         # An ensemble has less need of these two, and they would slow it down.
-        skipped: set[type] = {Penalty, DropConnect} if "ensemble" in params else set()
+        skipped: set[type] = {Penalty, DropConnectTechnique} if "ensemble" in params else set()
         skipped |= set() if self.has_columns else {FeaturePenalty}
         for technique in TECHNIQUES:
             if technique not in skipped:

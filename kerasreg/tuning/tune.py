@@ -14,7 +14,7 @@ from kerasreg._core.data import Examples, ReadOptions
 from kerasreg._core.scopes import preserved_generators
 from kerasreg.callbacks import EarlyStopping, arguments
 from kerasreg.callbacks.monitor import sign_of
-from kerasreg.surgery.ensemble.averaging import average
+from kerasreg.surgery.ensemble.joining import average
 from kerasreg.techniques.profile import profile
 from kerasreg.tuning.journal import Journal
 from kerasreg.tuning.proposals import Proposals

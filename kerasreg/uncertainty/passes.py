@@ -93,7 +93,7 @@ class Passes:
         if graph is not None:
             # Converts and orders the inputs just as the model would.
             self._entry = keras.Model(graph.inputs, keras.tree.flatten(graph.inputs))
-            self._once, self._repeated = _split(graph, noise)
+            self._once, self._repeated = graph.split(lambda node: noise.is_in(node.operation))
             self._can_stack = not noise.has_recipe and _goes_by_row(graph, self._repeated)
 
     def prepare(self, x: Any) -> tuple[Callable[[int], Any], int]:
@@ -137,19 +137,6 @@ def _goes_by_row(graph: Graph, repeated: list[Node]) -> bool:
         and all(type(node.operation) in _BY_ROW for node in repeated)
         and not any(getattr(node.operation, "noise_shape", None) for node in repeated)
     )
-
-
-def _split(graph: Graph, noise: Noise) -> tuple[list[Node], list[Node]]:
-    """The calls that come before any noise, and the others."""
-    noisy: set[int] = set()
-    once, repeated = [], []
-    for node in graph.nodes:
-        if noise.is_in(node.operation) or noisy & set(map(id, node.inputs)):
-            noisy.update(map(id, node.outputs))
-            repeated.append(node)
-        else:
-            once.append(node)
-    return once, repeated
 
 
 class _CopyWithMask(keras.Layer):

@@ -14,8 +14,7 @@ from kerasreg._core.probe import Probe
 from kerasreg._core.scopes import all_variables, discarding_updates
 from kerasreg._core.tensors import Tensor, widen
 from kerasreg.layers._parts.random_layer import derive_seeds
-from kerasreg.surgery.ensemble.model import Ensemble
-from kerasreg.surgery.ensemble.spread import member_moments
+from kerasreg.surgery.ensemble.model import Ensemble, member_moments
 from kerasreg.techniques.hooks import Hooks
 from kerasreg.uncertainty import moments
 from kerasreg.uncertainty.passes import Noise, Passes, stacked
