@@ -20,16 +20,17 @@ import keras
 class KerasChanged(RuntimeError):
     """A private name that a feature cannot be right without is gone."""
 
-    def __str__(self) -> str:
-        return (
-            f"kerasreg relies on `{self.args[0]}` here, which is gone in Keras "
-            f"{keras.__version__}. Upgrade kerasreg, or install an earlier Keras"
-        )
+
+def _gone(name: str) -> KerasChanged:
+    return KerasChanged(
+        f"kerasreg relies on `{name}` here, which is gone in Keras {keras.__version__}. "
+        "Upgrade kerasreg, or install an earlier Keras"
+    )
 
 
 def _private(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
-        raise KerasChanged(name)
+        raise _gone(name)
     return getattr(owner, name)
 
 
@@ -43,7 +44,7 @@ def _imported(module: str, name: str) -> Any:
     try:
         return _private(importlib.import_module(module), name)
     except ImportError:
-        raise KerasChanged(module) from None
+        raise _gone(module) from None
 
 
 # Training
@@ -270,7 +271,7 @@ def _check_call_context() -> None:
         _training_in_context()  # Keras would reword an error that is raised inside the call.
         spy(None, training=True)
     if seen != [True]:
-        raise KerasChanged(_CALL_CONTEXT)
+        raise _gone(_CALL_CONTEXT)
 
 
 @functools.cache

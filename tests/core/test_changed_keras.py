@@ -19,7 +19,7 @@ MODULES = ("global_state", "masking", "serialization_lib", "tracking")
 ROWS = [
     {"_use_weight_decay": "weight_decay", "_flat_losses": "priors", "_autocast": "copy"},
     {"_exclude_from_weight_decay_pattern": "weight_decay", "_dropout": "attention"},
-    {"_var_key": "weight_decay", "_compile_loss": "priors", "_compile_config": "copy"},
+    {"_var_key": "proximal", "_compile_loss": "priors", "_compile_config": "copy"},
     {"current_call_ctx": "recipe", "_backend_update_step": "proximal"},
     {"symbolic_call": "recipe", "_remat_mode": "dropconnect", "_get_variable_index": "proximal"},
     {"_keras_history": "recipe"},
@@ -31,8 +31,8 @@ ROWS = [
 def run_without(names, features, folder, edit=lambda text: text):
     """The features' results, on a Keras that is the same but for what it calls these names."""
     package = shutil.copytree(pathlib.Path(keras.__file__).parent, folder / "keras")
-    # Not the packages of other libraries, nor Keras's folder of masking layers.
-    pattern = re.compile(rf"\b({'|'.join(names)})\b(?!\.numpy)")
+    # Not TensorFlow's own modules of the same names.
+    pattern = re.compile(rf"(?<!__internal__\.)\b({'|'.join(names)})\b")
     for path in package.rglob("*.py"):
         text = path.read_text()
         changed = edit(pattern.sub(r"\1_renamed", text))
