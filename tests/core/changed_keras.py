@@ -41,6 +41,12 @@ def weight_decay():
         return trained(model)
 
 
+def plain_decay():
+    model = classifier()
+    with kerasreg.recipe(model, weight_decay=5.0, verbose=0):
+        return trained(model)
+
+
 def priors():
     layer = kerasreg.layers.VariationalDropoutDense(6, train_size=9, ramp_epochs=0)
     model = keras.Sequential([keras.Input((3,)), layer])

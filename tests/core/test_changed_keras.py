@@ -19,7 +19,7 @@ MODULES = ("global_state", "masking", "serialization_lib", "tracking")
 ROWS = [
     {"_use_weight_decay": "weight_decay", "_flat_losses": "priors", "_autocast": "copy"},
     {"_exclude_from_weight_decay_pattern": "weight_decay", "_dropout": "attention"},
-    {"_var_key": "proximal", "_compile_loss": "priors", "_compile_config": "copy"},
+    {"_var_key": "plain_decay", "_compile_loss": "priors", "_compile_config": "copy"},
     {"current_call_ctx": "recipe", "_backend_update_step": "proximal"},
     {"symbolic_call": "recipe", "_remat_mode": "dropconnect", "_get_variable_index": "proximal"},
     {"_keras_history": "recipe"},
