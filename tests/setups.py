@@ -14,6 +14,7 @@ from support import BACKEND, noisy_classes, normal
 
 TRAIN, VAL = noisy_classes()
 SPARSE = "sparse_categorical_crossentropy"
+BATCHES = "Keras's batches"
 SETUPS = {}
 
 
@@ -28,8 +29,9 @@ class Setup:
     options: dict = dataclasses.field(default_factory=dict)
     callbacks: list = dataclasses.field(default_factory=list)
     monitor: str = "val_loss"
-    # The steps that EarlyStopping is expected to skip.
+    # The features that EarlyStopping is expected to skip, and the scorer that it should end with.
     skips: tuple = ()
+    scorer: str | None = "joined batches"
     # How far two evaluations of one model may differ.
     noise: float = 1e-4
 
@@ -217,14 +219,16 @@ def several_optimizers_with_moving_averages():
 
 @setup(slow=True)
 def summed_loss():
-    return Setup(compiled(mlp(), keras.losses.SparseCategoricalCrossentropy(reduction="sum")))
+    return Setup(
+        compiled(mlp(), keras.losses.SparseCategoricalCrossentropy(reduction="sum")), scorer=BATCHES
+    )
 
 
 @setup()
 def masks_on_batches_sorted_by_length():
     stack = [kl.Embedding(20, 8, mask_zero=True), kl.TimeDistributed(kl.Dense(3, "softmax"))]
     model = keras.Sequential([keras.Input((8,), dtype="int32"), *stack])
-    return Setup(compiled(model), tokens(0), tokens(5))
+    return Setup(compiled(model), tokens(0), tokens(5), scorer=BATCHES)
 
 
 class TransformerBlock(keras.Layer):
@@ -285,7 +289,7 @@ class VAE(keras.Model):
 
 @setup(backends=["tensorflow"])
 def vae_without_call():
-    return Setup(compiled(VAE(), None), TRAIN[:1], VAL[:1], noise=0.05)
+    return Setup(compiled(VAE(), None), TRAIN[:1], VAL[:1], scorer="evaluate", noise=0.05)
 
 
 class KLTerm(keras.Layer):
@@ -340,7 +344,7 @@ def transfer_learning():
     outputs = kl.Dense(3, "softmax")(kl.Dropout(0.2)(kl.Flatten()(features)))
     callbacks = [keras.callbacks.ReduceLROnPlateau(patience=1), keras.callbacks.TerminateOnNaN()]
     model = compiled(keras.Model(inputs, outputs))
-    return Setup(model, images(TRAIN), images(VAL), callbacks=callbacks)
+    return Setup(model, images(TRAIN), images(VAL), callbacks=callbacks, scorer="frozen features")
 
 
 @setup(backends=["tensorflow", "jax"])
@@ -380,7 +384,7 @@ def dice(y, p):
 @setup(slow=True)
 def loss_over_the_whole_batch():
     model = compiled(mlp(kl.Dense(1, "sigmoid")), dice)
-    return Setup(model, binary(TRAIN), binary(VAL), skips=("calibration",))
+    return Setup(model, binary(TRAIN), binary(VAL), skips=("calibration",), scorer=BATCHES)
 
 
 @setup(slow=True)
@@ -439,7 +443,12 @@ def generators():
             yield data
 
     options = streamed(endless(TRAIN), endless(VAL), steps_per_epoch=3, validation_steps=3)
-    return Setup(compiled(mlp()), options=options, skips=("averaging", "calibration", "true gap"))
+    return Setup(
+        compiled(mlp()),
+        options=options,
+        skips=("averaging", "calibration", "true gap"),
+        scorer=None,
+    )
 
 
 @setup(slow=True, needs="torch")

@@ -18,6 +18,7 @@ from kerasreg._core.batches import (
     is_text,
     joined,
     map_arrays,
+    to_dense,
     to_numpy,
 )
 
@@ -193,13 +194,9 @@ class Examples:
                 whole = whole.take(generator.choice(whole.size, size, replace=False))
             data = whole
         elif is_stream(data):
-            parts, nbytes = [], 0
-            for part in read_stream(name, data, generator.permutation):
-                parts.append(part)
-                size, nbytes = size - part.size, nbytes + part.nbytes
-                if size <= 0 or nbytes >= SMALL_BYTES:
-                    break
-            data = Replay(iter(parts))
+            data = Replay(
+                iter(_first_batches(read_stream(name, data, generator.permutation), size))
+            )
         return cls(name, data, options)
 
     def batches(self, rows: int | None = None) -> Iterator[Batch]:
@@ -210,6 +207,22 @@ class Examples:
             parts = self._read() if self._kept is None else iter(self._kept)
             parts = joined(parts, rows) if rows else parts
         return (part.for_keras() for part in parts)
+
+    def as_arrays(self, size: int) -> Batch:
+        """Up to `size` examples and `SMALL_BYTES`, preprocessed, as one batch of NumPy arrays.
+
+        Of arrays, they are a fixed random choice. Of a stream, they are the first that have one
+        shape. Class weights become sample weights.
+        """
+        if self._whole is not None:
+            rows = np.random.default_rng(0).permutation(self.size)[:size]
+            chunks = itertools.batched(rows, self.options.batch_size, strict=False)
+            parts = self._preprocessed(self._whole.take(np.array(chunk)) for chunk in chunks)
+        else:
+            parts = self._read() if self._kept is None else iter(self._kept)
+        chosen = _first_batches((part.map(to_dense) for part in parts), size)
+        batch = next(joined(chosen, sum(part.size for part in chosen))).take(slice(size))
+        return batch._replace(sample_weight=self.weights_of(batch))
 
     def weights_of(self, batch: Batch) -> Any:
         """The batch's own sample weights, or else its class weights, or else None."""
@@ -244,15 +257,14 @@ class Examples:
         return {"x": parts, "steps": len(self.batch_sizes)}
 
     def _read(self) -> Iterator[Batch]:
-        options = self.options
-        parts: Iterator[Batch]
-        if self._whole is None:
-            parts = itertools.islice(read_stream(self.name, self.data), options.steps)
-        else:
-            parts = self._whole.split(options.batch_size)
-        if options.preprocess is None:
-            return parts
-        return (preprocessed(self.name, part, options.preprocess) for part in parts)
+        if self._whole is not None:
+            return self._preprocessed(self._whole.split(self.options.batch_size))
+        parts = itertools.islice(read_stream(self.name, self.data), self.options.steps)
+        return self._preprocessed(parts)
+
+    def _preprocessed(self, parts: Iterator[Batch]) -> Iterator[Batch]:
+        preprocess = self.options.preprocess
+        return (preprocessed(self.name, p, preprocess) if preprocess else p for p in parts)
 
     def _survey(self) -> None:
         is_sliced = self._whole is not None and self.options.preprocess is None
@@ -293,3 +305,14 @@ class Examples:
             f"`{self.name}` is endless, or too long to tell. Pass `validation_steps` to say how "
             "many batches to score."
         )
+
+
+def _first_batches(batches: Iterable[Batch], size: int) -> list[Batch]:
+    """As many as it takes to reach `size` examples or `SMALL_BYTES`."""
+    chosen, nbytes = [], 0
+    for batch in batches:
+        chosen.append(batch)
+        size, nbytes = size - batch.size, nbytes + batch.nbytes
+        if size <= 0 or nbytes >= SMALL_BYTES:
+            break
+    return chosen

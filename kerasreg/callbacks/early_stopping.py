@@ -1,32 +1,29 @@
-"""The callback as Keras and its users see it. `Supervision` does the work of each `fit`."""
+"""The callback as Keras and its users see it. A `Supervisor` does the work of each `fit`."""
 
+import contextlib
 import copy
 import dataclasses
 import math
+import numbers
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import keras
 
 from kerasreg import criteria
 from kerasreg._core import checks
-from kerasreg.callbacks import arguments
-from kerasreg.callbacks.arguments import Rule
-from kerasreg.callbacks.checkpoint import checked_path, checkpoint_notes
-from kerasreg.callbacks.files import local_path
-from kerasreg.callbacks.monitor import missing_monitor, read_monitor, sign_of
-from kerasreg.callbacks.scoring.averages import uses_ema
-from kerasreg.callbacks.scoring.evaluation import LOSS_MONITORS
-from kerasreg.callbacks.scoring.sources import Given
-from kerasreg.callbacks.selection import Validation
-from kerasreg.callbacks.state.contest import Outcome
-from kerasreg.callbacks.state.run import Run
-from kerasreg.callbacks.state.step_state import StepState, lost_variables
-from kerasreg.callbacks.stopping import Stopping
-from kerasreg.callbacks.summary import DataFacts, diagnose_run
-from kerasreg.callbacks.supervision import Supervision
+from kerasreg._core.data import rereadable
+from kerasreg._core.scopes import preserved_state
+from kerasreg.callbacks.fallbacks import Fallbacks, brief
+from kerasreg.callbacks.monitor import LOSS_MONITORS, missing_monitor, read_monitor
+from kerasreg.callbacks.persistence import checkpoint_path, local_path, lost_variables
+from kerasreg.callbacks.record import Outcome, RunRecord
+from kerasreg.callbacks.sources import Given
+from kerasreg.callbacks.stopping import Rule, Stopping
+from kerasreg.callbacks.summary import DataFacts, diagnose_run, summarize_fit
+from kerasreg.callbacks.supervisor import Supervisor
 from kerasreg.diagnosis.report import Diagnosis
 
 # The criteria know nothing of Keras, so they are registered here.
@@ -97,6 +94,9 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         diagnosis: The run's `Diagnosis`, also after an interruption.
     """
 
+    # Whether the advice is tried out on the data when `fit` ends. `tune` has no use for that.
+    _measures_advice = True
+
     def __init__(
         self,
         monitor: str = "val_loss",
@@ -127,20 +127,21 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
             raise checks.invalid("monitor", "the name of a logged value", monitor)
         self.monitor = monitor
         self.min_delta = abs(checks.number("min_delta", min_delta))
-        self.patience = arguments.patience(patience)
+        self.patience = None if patience in (None, math.inf) else _epoch_count("patience", patience)
         self.verbose = int(checks.choice("verbose", verbose, (0, 1, 2)))
         self.mode = checks.choice("mode", mode, ("auto", "min", "max"))
         self.baseline = None if baseline is None else checks.number("baseline", baseline)
-        self.restore_best_weights = arguments.switch("restore_best_weights", restore_best_weights)
-        self.start_from_epoch = arguments.epoch_count("start_from_epoch", start_from_epoch)
-        self.criterion = arguments.rules(criterion)
-        self.validation_data = arguments.data(validation_data)
-        self.train_data = arguments.data(train_data)
+        self.restore_best_weights = _switch("restore_best_weights", restore_best_weights)
+        self.start_from_epoch = _epoch_count("start_from_epoch", start_from_epoch)
+        self.criterion = _rules(criterion)
+        # A generator is wrapped at once, so that every copy of the callback can read it.
+        self.validation_data = rereadable(validation_data)
+        self.train_data = rereadable(train_data)
         settings = ("auto", True, False)
         self.average_weights = checks.choice("average_weights", average_weights, settings)
         self.calibrate = checks.choice("calibrate", calibrate, settings)
         self.include_initial = checks.flag("include_initial", include_initial)
-        self.checkpoint = checked_path(checkpoint)
+        self.checkpoint = checkpoint_path(checkpoint)
         self.backup_dir = local_path("backup_dir", backup_dir)
         self.validation_steps = checks.optional_integer("validation_steps", validation_steps)
         self.batch_size = checks.optional_integer("batch_size", batch_size)
@@ -150,13 +151,14 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         self.report = checks.flag("report", report)
 
     def _forget_run(self) -> None:
-        self._run = Run()
+        self._record = RunRecord()
         # Set while `fit` runs, and after an interruption.
-        self._fit: Supervision | None = None
-        self._interrupted: Run | None = None
+        self._supervisor: Supervisor | None = None
+        self._interrupted: RunRecord | None = None
         self._last_logs: dict[str, Any] | None = None
         self._outcome: Outcome | None = None
         self._is_restored = False
+        self._fallbacks = Fallbacks()
         self._data_facts = DataFacts()
         self._checkpoint_notes: list[str] = []
         self._diagnosis: Diagnosis | None = None
@@ -165,19 +167,19 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
 
     @property
     def best(self) -> float | None:
-        score = (self._outcome or self._run.best).score
+        score = (self._outcome or self._record.best).score
         return None if math.isnan(score) else score
 
     @best.setter
     def best(self, score: float | None) -> None:
         score = math.nan if score is None else float(score)
         self._change_best(score=score)
-        for contest in self._run.contests:
+        for contest in self._record.contests:
             contest.reference = score
 
     @property
     def best_epoch(self) -> int:
-        return self._run.best.epoch
+        return self._record.best.epoch
 
     @best_epoch.setter
     def best_epoch(self, epoch: int) -> None:
@@ -185,7 +187,7 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
 
     @property
     def best_weights(self) -> Any:
-        return (self._outcome or self._run.best).weights
+        return (self._outcome or self._record.best).weights
 
     @best_weights.setter
     def best_weights(self, weights: Any) -> None:
@@ -193,27 +195,28 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
 
     @property
     def wait(self) -> int:
-        contests = self._run.contests if self._stopping().waits_for_score else [self._run.by_logs]
-        return min(contest.wait for contest in contests)
+        return self._stopping().wait(self._record)
 
     @wait.setter
     def wait(self, epochs: int) -> None:
-        self._run.by_logs.wait = self._run.by_score.wait = epochs
+        self._record.by_logs.wait = self._record.by_score.wait = epochs
 
     @property
     def averaged(self) -> bool:
-        return self._run.best.averaged
+        return self._record.best.averaged
 
     @property
     def diagnosis(self) -> Diagnosis | None:
-        if self._diagnosis is None and (self._run.epochs or (self._fit and self._fit.has_begun)):
-            if self._fit and self.best_weights is not None and lost_variables(self.model):
+        if self._diagnosis is None and (
+            self._record.epochs or (self._supervisor and self._supervisor.has_begun)
+        ):
+            if self._supervisor and self.best_weights is not None and lost_variables(self.model):
                 # The model cannot even be described, and has no weights left to overwrite.
                 self.restore()
             self._diagnosis = diagnose_run(
                 self.model,
-                self._run,
-                self._fit.data_facts if self._fit else self._data_facts,
+                self._record,
+                DataFacts.of(self._supervisor) if self._supervisor else self._data_facts,
                 self._outcome if self._is_restored else None,
                 self.monitor,
                 self.target_loss,
@@ -225,9 +228,9 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         """Puts the best weights in the model and calibrates them. Safe to repeat."""
         if self.best_weights is None:
             raise RuntimeError("There are no weights to restore: `fit` has not run an epoch.")
-        if self._fit is not None:
-            self._fit.step_state.repair(self._fit.model)
-            self._settle(self._fit)
+        if self._supervisor is not None:
+            self._supervisor.repair_model()
+            self._settle(self._supervisor)
         self.model.set_weights(self.best_weights)
         self.temperature = self._outcome.temperature if self._outcome else 1.0
         self._is_restored, self._diagnosis = True, None
@@ -237,123 +240,127 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         logs, name = logs or {}, self.monitor
         if name in LOSS_MONITORS and name not in logs:
             name = "val_loss"
-        return read_monitor(name, logs, seen_before=self._run.has_logged_monitor)
+        return read_monitor(name, logs, seen_before=self._record.has_logged_monitor)
 
     def on_train_begin(self, logs: Any = None) -> None:
         # An interrupted run can be continued only on its own model.
-        interrupted = self._run if self._fit and self._fit.model is self.model else None
+        interrupted = (
+            self._record if self._supervisor and self._supervisor.model is self.model else None
+        )
         self._forget_run()
         self._interrupted = interrupted
-        self._supervision()
+        self._supervise()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        fit = self._begun(epoch)
+        supervisor = self._begun(epoch)
         self._record_late_keys()
-        fit.validation, fit.step_state = Validation(), StepState(self.model)
-        if fit.was_stopped:
+        supervisor.begin_epoch()
+        if supervisor.was_stopped:
             self.model.stop_training = True
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        # `SwapEMAWeights` validates other weights than those the epoch ends with.
-        if batch == 0 and self._fit and self.monitor.startswith("val_") and uses_ema(self.model):
-            self._fit.validation.weights = self.model.get_weights()
+        # Not `on_test_begin`, where a callback after ours may yet swap the weights.
+        if batch == 0 and self._supervisor:
+            self._supervisor.begin_validation()
 
     def on_test_end(self, logs: Any = None) -> None:
-        if self._fit:
-            self._fit.validation.logs = dict(logs or {})
+        if self._supervisor:
+            self._supervisor.end_validation(logs or {})
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        fit, logs = self._begun(epoch), {} if logs is None else logs
-        run = self._run
-        if fit.was_stopped:
+        supervisor, logs = self._begun(epoch), {} if logs is None else logs
+        if supervisor.was_stopped:
             return
         self._outcome, self._diagnosis, self._is_restored = None, None, False
         is_last = epoch + 1 == (self.params or {}).get("epochs")
-        may_stop = self.patience is not None and self.wait + 1 >= self.patience
-        scored = fit.propose(run, epoch, logs, is_last_chance=is_last or may_stop)
-        run.record(epoch, logs)
+        supervisor.end_epoch(epoch, logs, self._stopping(), self.get_monitor_value, is_last)
         self._last_logs = logs
-        logged = self.get_monitor_value(logs)
-        if logged is not None:
-            self._set_direction()
-            run.has_logged_monitor = True
-            run.stop_reason = self._stopping().judge(
-                run,
-                logs,
-                float(logged),
-                lambda: scored[0] if scored else fit.validated(epoch),
-                scored,
-            )
-            if self.verbose and self.best_epoch == epoch and self.best is not None:
-                print(f"Epoch {epoch + 1}: best {self.monitor} so far, {self.best:.5g}")
-            if run.stop_reason:
-                self.stopped_epoch, self.model.stop_training = epoch, True
-        fit.validation = Validation()
-        fit.save(run)
+        if self._record.sign is not None:
+            self.monitor_op = keras.ops.less if self._record.sign == 1 else keras.ops.greater
+        if self.verbose and self.best_epoch == epoch and self.best is not None:
+            print(f"Epoch {epoch + 1}: best {self.monitor} so far, {self.best:.5g}")
+        if self._record.stop_reason:
+            self.stopped_epoch, self.model.stop_training = epoch, True
+        supervisor.save()
 
     def on_train_end(self, logs: Any = None) -> None:
         epochs = (self.params or {}).get("epochs", 0)
-        fit, run = self._begun(epochs), self._run
+        supervisor, record = self._begun(epochs), self._record
         self._record_late_keys()
-        if run.epochs and not run.has_logged_monitor:
-            self._fit = None
-            raise missing_monitor(self.monitor, run.logs[-1])
-        if run.epochs and self.best_weights is not None:
-            self._settle(fit)
-        self._fit, self._data_facts, self._diagnosis = None, fit.data_facts, None
-        if not run.epochs:
+        if record.epochs and not record.has_logged_monitor:
+            self._supervisor = None
+            raise missing_monitor(self.monitor, record.logs[-1])
+        if record.epochs and self.best_weights is not None:
+            self._settle(supervisor)
+        self._supervisor, self._data_facts, self._diagnosis = None, DataFacts.of(supervisor), None
+        if not record.epochs:
             return
-        if run.stop_reason is None:
-            is_last = run.epochs[-1] + 1 >= epochs
-            run.stop_reason = "the last epoch was reached" if is_last else "by another callback"
+        if record.stop_reason is None:
+            is_last = record.epochs[-1] + 1 >= epochs
+            record.stop_reason = "the last epoch was reached" if is_last else "by another callback"
         if self.restore_best_weights and self.best_weights is not None:
             self.restore()
-        run.average.weights = []
-        fit.finish()
+        supervisor.close()
+        with _never_fatal("measure its advice"):
+            self._summarize(supervisor)
         if self.report:
-            print(self.diagnosis)
+            with _never_fatal("write its report"):
+                print(self.diagnosis)
 
-    def _supervision(self) -> Supervision:
-        if self._fit is None:
+    def _supervise(self) -> Supervisor:
+        if self._supervisor is None:
             options = {name: getattr(self, name) for name in _OPTIONS}
             given = Given(
                 self.validation_data, self.train_data, self.validation_steps, self.batch_size
             )
             # A subclass's own value cannot be worked out for other weights.
             is_plain = type(self).get_monitor_value is EarlyStopping.get_monitor_value
-            self._fit = Supervision(self.model, options, given, self.monitor if is_plain else None)
-        return self._fit
+            monitor = self.monitor if is_plain else None
+            self._supervisor = Supervisor(self.model, self._record, options, given, monitor)
+            self._fallbacks = self._supervisor.fallbacks
+        return self._supervisor
 
-    def _begun(self, epoch: int) -> Supervision:
-        fit = self._supervision()
-        if not fit.has_begun:
+    def _begun(self, epoch: int) -> Supervisor:
+        supervisor = self._supervise()
+        if not supervisor.has_begun:
             interrupted, self._interrupted = self._interrupted, None
-            run = self._run = fit.begin(self, self._run, epoch, interrupted)
-            self.stopped_epoch = run.epochs[-1] if run.stop_reason else 0
-        return fit
+            supervisor.begin(self, epoch, interrupted)
+            self._record = supervisor.record
+            self.stopped_epoch = self._record.epochs[-1] if self._record.stop_reason else 0
+        return supervisor
 
-    def _settle(self, fit: Supervision) -> None:
+    def _settle(self, supervisor: Supervisor) -> None:
         """Works out the model to restore, while the data is at hand."""
-        run = self._run
-        self._outcome = self._outcome or fit.outcome(run)
-        fit.write_checkpoint(run, self._outcome)
-        self._checkpoint_notes = checkpoint_notes(fit.checkpoints, run, self._outcome.temperature)
+        self._outcome = self._outcome or supervisor.outcome()
+        supervisor.write_checkpoint(self._outcome)
+        self._checkpoint_notes = supervisor.checkpoint.notes(
+            self._record, self._outcome.temperature
+        )
+
+    def _summarize(self, supervisor: Supervisor) -> None:
+        outcome = self._outcome
+        if outcome is None or not isinstance(self.model, keras.Model):
+            return
+        held = outcome.weights if self._is_restored else None
+        with supervisor.holding(None if held else outcome.weights, held):
+            try:
+                with preserved_state(self.model):
+                    self._data_facts = summarize_fit(supervisor, outcome, self._measures_advice)
+            except BaseException:
+                supervisor.repair_model()
+                raise
 
     def _record_late_keys(self) -> None:
-        """Callbacks after ours add to the same logs, as `ReduceLROnPlateau` adds its rate."""
+        """Records what callbacks after ours added to the last logs, such as a learning rate."""
         if self._last_logs is not None:
-            self._run.record(self._run.epochs[-1], self._last_logs)
+            self._record.add(self._record.epochs[-1], self._last_logs)
             self._last_logs = None
 
-    def _set_direction(self) -> None:
-        if self._run.sign is None:
-            self._run.sign = sign_of(self.monitor, self.mode, self.model)
-        self.monitor_op = keras.ops.less if self._run.sign == 1 else keras.ops.greater
-
     def _stopping(self) -> Stopping:
-        """Made afresh, because other callbacks may change these attributes during `fit`."""
+        """The stopping rules, read afresh because other callbacks may change them during `fit`."""
         return Stopping(
             self.monitor,
+            self.mode,
             self.min_delta,
             self.patience,
             self.baseline,
@@ -364,7 +371,7 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
 
     def _change_best(self, **changes: Any) -> None:
         self._outcome = None
-        for contest in self._run.contests:
+        for contest in self._record.contests:
             contest.best = dataclasses.replace(contest.best, **changes)
 
     def get_config(self) -> dict[str, Any]:
@@ -404,3 +411,31 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         """The arguments other than the data, and whatever attributes a subclass has added."""
         ours = vars(EarlyStopping()).keys() - {*_OPTIONS, "criterion"}
         return {name: value for name, value in vars(self).items() if name not in ours}
+
+
+@contextlib.contextmanager
+def _never_fatal(task: str) -> Iterator[None]:
+    """Turns an error into a warning, for work that is not worth a trained model."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"EarlyStopping could not {task} ({brief(error)}).", stacklevel=3)
+
+
+def _epoch_count(name: str, value: Any) -> int:
+    """A number of epochs. Keras only compares with it, so 5.0 and 2.5 will do too."""
+    return math.ceil(checks.number(name, value, "a number of epochs >= 0", lambda v: v >= 0))
+
+
+def _switch(name: str, value: Any) -> bool:
+    is_bit = isinstance(value, numbers.Integral) and value in (0, 1)
+    return bool(value) if is_bit else checks.flag(name, value)
+
+
+def _rules(criterion: Rule | Sequence[Rule] | None) -> list[Rule]:
+    if criterion is None:
+        return []
+    found: list[Any] = list(criterion) if isinstance(criterion, list | tuple) else [criterion]
+    if not all(callable(rule) and not isinstance(rule, type) for rule in found):
+        raise checks.invalid("criterion", "rules such as GeneralizationLoss(5)", criterion)
+    return found

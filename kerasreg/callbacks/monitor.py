@@ -6,6 +6,9 @@ from typing import Any
 import keras
 import numpy as np
 
+CALIBRATED_KEY = "val_calibrated_loss"
+# All three choose weights by our score of the loss.
+LOSS_MONITORS = ("val_loss", "val_data_loss", CALIBRATED_KEY)
 _HIGHER = {"accuracy", "acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "r2"}
 _LOWER = {
     *("loss", "error", "mae", "mse", "rmse", "mape", "msle", "crossentropy", "hinge"),
@@ -30,7 +33,7 @@ def read_monitor(monitor: str, logs: Mapping[str, Any], seen_before: bool) -> fl
 
 
 def as_number(name: str, value: Any) -> float:
-    """A binary `F1Score` is logged with shape (1,)."""
+    """A logged value as a float. A binary `F1Score` is logged with shape (1,)."""
     array = keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
     if array.size != 1:
         raise ValueError(f"'{name}' must be one number. Received: {value}")
@@ -64,7 +67,7 @@ def sign_of(monitor: str, mode: str, model: keras.Model) -> int:
 
 
 def _ask_keras(name: str, model: keras.Model) -> int | None:
-    """Keras knows the direction of its own metrics under any name."""
+    """The sign that Keras's callback would use. It knows its own metrics under any name."""
     stock = keras.callbacks.EarlyStopping(name, patience=1)
     stock.set_model(model)
     try:

@@ -8,8 +8,7 @@ from support import numpy
 
 from kerasreg._core.compiled_loss import CompiledLoss
 from kerasreg.callbacks import EarlyStopping
-from kerasreg.callbacks.scoring.logit_sums import LogitSums
-from kerasreg.callbacks.scoring.temperature import KNOTS, STEP, calibrate, knots_around
+from kerasreg.callbacks.calibration import KNOTS, STEP, LogitSums, calibrate, knots_around
 
 EVERY_KNOT = len(KNOTS)
 

@@ -1,7 +1,5 @@
 """EarlyStopping beside Keras's own, over the table of real set-ups."""
 
-import re
-
 import keras
 import numpy as np
 import pytest
@@ -24,17 +22,13 @@ def evaluate(case):
     return keras.ops.convert_to_numpy(value).item()
 
 
-def skipped(stop):
-    lists = [re.match(r"No (.*?): (?!a temperature)", note) for note in stop.diagnosis.notes]
-    return {step for match in lists if match for step in re.split(", | or ", match[1])}
-
-
 def check_beside_keras(case, stop):
     mode = "min" if case.monitor.endswith("loss") else "max"
     stock = keras.callbacks.EarlyStopping(case.monitor, 0, 10, mode=mode, restore_best_weights=True)
     # Last, it would restore its weights over ours. First, it sees the same run as ours does.
     case.fit(stock, stop)
-    assert skipped(stop) == set(case.skips)
+    assert set(stop._fallbacks.skipped) == set(case.skips)
+    assert stop._fallbacks.scorer == case.scorer
     assert evaluate(case) == pytest.approx(stop.best, rel=case.noise)
     case.model.set_weights(stock.best_weights)
     theirs = evaluate(case)

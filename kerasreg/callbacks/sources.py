@@ -17,8 +17,10 @@ from kerasreg._core.data import (
     is_grain,
     is_stream,
     preprocessing_of,
+    stream_length,
 )
 from kerasreg._core.keras_internals import KerasChanged
+from kerasreg.callbacks.fallbacks import brief
 
 
 class Unreadable(Exception):
@@ -35,8 +37,36 @@ class Given:
     batch_size: int | None
 
 
+@dataclasses.dataclass(frozen=True)
+class TrainingData:
+    """What is known of `fit`'s training data without reading it."""
+
+    # `(x, y, sample_weight)` as the user holds them, less any `validation_split`. None of a stream.
+    arrays: tuple[Any, Any, Any] | None = None
+    # The number of examples in the arrays.
+    size: int | None = None
+    # The number of batches in a stream, where that is known and finite.
+    batches: int | None = None
+    uses_validation_split: bool = False
+
+    @classmethod
+    def of(cls, fit: Mapping[str, Any] | None) -> TrainingData:
+        x = fit.get("x") if fit else None
+        if fit is None or x is None:
+            return cls()
+        if is_stream(x):
+            length = stream_length(x)
+            return cls(batches=None if length in (None, math.inf) else int(length or 0))
+        shapes = [part.shape for part in keras.tree.flatten(x) if hasattr(part, "shape")]
+        arrays = x, fit.get("y"), fit.get("sample_weight")
+        size = int(shapes[0][0]) if shapes else None
+        return cls(arrays, size, uses_validation_split=bool(fit.get("validation_split")))
+
+
 @dataclasses.dataclass
 class Sources:
+    """The examples to score, and where they came from."""
+
     validation: Examples | None = None
     train: Examples | None = None
     # Why either is None. Empty where the user asked for that.
@@ -50,18 +80,18 @@ class Sources:
 
 
 def find_sources(model: keras.Model, given: Given, fit: Mapping[str, Any] | None) -> Sources:
-    """`fit` holds the arguments of the running `fit`, if there is one."""
+    """Reads the data to score. `fit` holds the arguments of the running `fit`, if there is one."""
     sources = Sources(
         validation_is_given=given.validation is not None and given.validation is not False,
         train_is_given=given.train is not None,
         fit_validates=fit is not None and fit["validation_data"] is not None,
     )
     if sources.validation_is_given or sources.train_is_given:
-        reading = _reading_of_given(model, given, fit or {})
+        options = _options_for_given(model, given, fit or {})
     if sources.validation_is_given:
         steps = given.validation_steps
         sources.validation = Examples(
-            "validation_data", given.validation, dataclasses.replace(reading, steps=steps)
+            "validation_data", given.validation, dataclasses.replace(options, steps=steps)
         )
     elif given.validation is None or sources.train_is_given:
         try:
@@ -76,9 +106,9 @@ def find_sources(model: keras.Model, given: Given, fit: Mapping[str, Any] | None
     if sources.train_is_given:
         if validation is None:
             # The logged validation loss, which it is compared with, has no class weights.
-            reading = dataclasses.replace(reading, class_weight=None)
+            options = dataclasses.replace(options, class_weight=None)
         size = int(np.clip(validation.size if validation else 1024, 256, 2048))
-        sources.train = Examples.sample("train_data", given.train, reading, size)
+        sources.train = Examples.sample("train_data", given.train, options, size)
     elif validation is not None:
         try:
             sources.train = _fit_sample(fit, validation)
@@ -87,7 +117,7 @@ def find_sources(model: keras.Model, given: Given, fit: Mapping[str, Any] | None
     return sources
 
 
-def _reading_of_given(model: keras.Model, given: Given, fit: Mapping[str, Any]) -> ReadOptions:
+def _options_for_given(model: keras.Model, given: Given, fit: Mapping[str, Any]) -> ReadOptions:
     batch_size = (
         given.batch_size
         or fixed_batch_size(model)
@@ -113,8 +143,8 @@ def _fit_validation(model: keras.Model, fit: Mapping[str, Any] | None) -> Exampl
             batch_size = math.ceil(keras.tree.flatten(parts[0])[0].shape[0] / steps)
         if steps:
             steps = math.ceil(steps / model.steps_per_execution) * model.steps_per_execution
-        reading = ReadOptions(batch_size or KERAS_BATCH_SIZE, steps, fit.get("class_weight"))
-        return Examples("validation_data", data, reading)
+        options = ReadOptions(batch_size or KERAS_BATCH_SIZE, steps, fit.get("class_weight"))
+        return Examples("validation_data", data, options)
     except Exception as error:
         # The callback must run wherever Keras's does.
         raise Unreadable(f"`fit`'s validation data could not be read ({brief(error)})") from error
@@ -128,9 +158,9 @@ def _fit_sample(fit: Mapping[str, Any] | None, validation: Examples) -> Examples
     # An eighth of the validation set keeps the cost low. Small examples cost next to nothing.
     least = np.clip(ELEMENTS_PER_CALL // max(example_width(validation.first.x), 1), 64, 256)
     size = int(np.clip(validation.size // 8, least, 2048))
-    reading = ReadOptions(validation.options.batch_size, class_weight=fit.get("class_weight"))
+    options = ReadOptions(validation.options.batch_size, class_weight=fit.get("class_weight"))
     try:
-        return Examples.sample("train_data", data, reading, size)
+        return Examples.sample("train_data", data, options, size)
     except Exception as error:
         raise Unreadable(f"`fit`'s training data could not be read ({brief(error)})") from error
 
@@ -150,10 +180,3 @@ def _shared(kind: str, parts: tuple[Any, ...], steps: int | None) -> Any:
         f"`fit`'s {kind} data is a generator or a stream of unknown length, so reading it could "
         f"use it up; give the callback `{argument}=` of its own"
     )
-
-
-def brief(error: Exception) -> str:
-    if isinstance(error, KerasChanged):
-        return str(error)
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return f"{type(error).__name__}: {lines[0][:120] if lines else ''}"

@@ -1,1 +1,0 @@
-"""How `EarlyStopping` scores and improves weights on data."""

@@ -1,1 +1,0 @@
-"""What `EarlyStopping` remembers of a run."""
