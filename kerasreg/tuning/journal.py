@@ -12,6 +12,10 @@ from typing import Any
 from kerasreg._core import checks
 from kerasreg.tuning.plan import Plan
 
+# The state of a trial that was not trained, because an earlier one had its arguments. The study
+# keeps it as pruned, which steers the sampler elsewhere.
+REPEAT = "repeat"
+
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
@@ -24,12 +28,15 @@ class Entry:
     epochs: int = 0
     reason: str | None = None
     costs: tuple[float, ...] = ()
+    hit_cap: bool = False
 
 
 class Journal:
-    """Only finished trials count, so one that a killed process left running is simply replaced.
+    """Hands out trials, and records how they end.
 
-    `sign` is 1 where a lower score is better, and -1 where a higher one is.
+    Only finished trials count, so one that a killed process left running is simply replaced.
+    `sign` is 1 where a lower score is better, and -1 where a higher one is. `openings` are the
+    values of the trials to run before the sampler draws any.
     """
 
     def __init__(
@@ -66,11 +73,23 @@ class Journal:
             return
         raise ValueError(f"The study '{study.study_name}' {problem}. Pass another `study_name`.")
 
+    def check_task(self, fingerprint: dict[str, int]) -> None:
+        """Refuses a study of another task, and marks a new one as this task's."""
+        theirs = self.study.user_attrs.get("task", fingerprint) if self.entries() else fingerprint
+        if differing := [name for name in fingerprint if theirs.get(name) != fingerprint[name]]:
+            raise ValueError(
+                f"The study '{self.study.study_name}' holds the trials of another task: it differs "
+                f"in its {' and '.join(differing)}. Pass another `study_name`."
+            )
+        self.study.set_user_attr("task", fingerprint)
+
     def _trials(self, *states: str) -> list[Any]:
         return self.study.get_trials(deepcopy=False, states=[self._states[s] for s in states])
 
     def entries(self) -> list[Entry]:
-        return [self._entry(trial) for trial in self._trials("COMPLETE", "PRUNED")]
+        """The trials that were trained, oldest first."""
+        finished = map(self._entry, self._trials("COMPLETE", "PRUNED"))
+        return [entry for entry in finished if entry.state != REPEAT]
 
     def _entry(self, trial: Any) -> Entry:
         notes = trial.user_attrs
@@ -83,6 +102,7 @@ class Journal:
             notes.get("epochs", 0),
             notes.get("reason"),
             tuple(self._sign * self._to_value * value for value in values),
+            notes.get("hit_cap", False),
         )
 
     def leaders(self, count: int) -> list[Entry]:
@@ -93,17 +113,17 @@ class Journal:
     def begin(self) -> Any:
         """The next trial: one that is enqueued, else an opening, else a draw."""
         while True:
-            missing = [n for n in range(len(self._openings)) if not self._players_of(n)]
+            missing = [n for n in range(len(self._openings)) if not self._trials_of(n)]
             if missing and not self._trials("WAITING"):
                 self.study.enqueue_trial(self._openings[missing[0]], {"opening": missing[0]})
             trial = self.study.ask()
             opening = trial.user_attrs.get("opening")
-            if opening is None or trial.number == min(self._players_of(opening), default=-1):
+            if opening is None or trial.number == min(self._trials_of(opening), default=-1):
                 return trial
             # Another process enqueued the same opening at the same moment.
             self.abandon(trial)
 
-    def _players_of(self, opening: int) -> list[int]:
+    def _trials_of(self, opening: int) -> list[int]:
         return [
             trial.number
             for trial in self._trials("WAITING", "RUNNING", "COMPLETE", "PRUNED")
@@ -117,6 +137,7 @@ class Journal:
 
     def finish(self, trial: Any, entry: Entry) -> None:
         notes = {"outcome": entry.state, "epochs": entry.epochs, "reason": entry.reason}
+        notes["hit_cap"] = entry.hit_cap
         with self._unless_finished(trial):
             for name, value in {**notes, **dataclasses.asdict(entry.plan)}.items():
                 trial.set_user_attr(name, value)
@@ -127,7 +148,7 @@ class Journal:
 
     @contextlib.contextmanager
     def _unless_finished(self, trial: Any) -> Iterator[None]:
-        """SQLite can hand one enqueued trial to two processes. The first to finish records it."""
+        """Ignores a write to a finished trial: SQLite can hand one trial to two processes."""
         try:
             yield
         except RuntimeError, ValueError:
@@ -136,7 +157,7 @@ class Journal:
                 raise
 
     def abandon(self, trial: Any) -> None:
-        """The trial does not count, and an opening is played again."""
+        """Ends a trial so that it does not count. If it was an opening, that is run again."""
         self.study.tell(trial, state=self._states.FAIL, skip_if_finished=True)
 
 

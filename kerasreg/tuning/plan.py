@@ -26,7 +26,11 @@ _ONLY_IN_A_RECIPE = ("mixup", "cutmix")
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`in_place` sends all to `recipe`. Otherwise it gets only what `regularize` does not take."""
+    """How one trial changes a new model.
+
+    `regularize` makes a copy with the `params` that it takes, and `recipe` adds the rest. With
+    `in_place`, no copy is made and `recipe` gets them all.
+    """
 
     params: dict[str, Any]
     seed: int
@@ -42,7 +46,7 @@ class Plan:
         return {k: v for k, v in self.params.items() if k not in left_out}
 
     def arguments(self) -> dict[str, Any]:
-        """Those of `regularize`, or of `recipe` if the model is trained in place."""
+        """The arguments of `regularize`, or of `recipe` if the model is trained in place."""
         return _with_layers(self._for_recipe() if self.in_place else self._for_copy())
 
     def prepare(self, model: keras.Model) -> tuple[Plan, keras.Model]:
@@ -64,7 +68,7 @@ class Plan:
         return recipe(model, **_with_layers(self._for_recipe()), seed=self.seed, verbose=0)
 
     def code(self, input_shape: tuple[int | None, ...] | None = None) -> str:
-        """One expression where `regularize` is all it takes. `input_shape` is to be built first."""
+        """The plan as Python, which first builds the model if it needs an `input_shape`."""
         lines = []
         if self.in_place and "learning_rate" in self.params:
             lines.append(f"model.optimizer.learning_rate = {self.params['learning_rate']!r}")

@@ -1,7 +1,7 @@
-"""What `tune` tries on a model: a few fixed openings, and then draws.
+"""What `tune` tries on a model: a few fixed mixes, called openings, and then the sampler's draws.
 
-A parameter that every trial has, the unchanged model's included, is one that Optuna's sampler can
-weigh together with the others.
+Optuna's sampler weighs parameters together only if every trial has them. So the unchanged model
+and the openings are also given a value for each parameter.
 """
 
 import dataclasses
@@ -61,6 +61,8 @@ _FOR_ANY_MODEL: tuple[dict[str, Any], ...] = (
 
 @dataclasses.dataclass(frozen=True)
 class Proposals:
+    """The techniques that have a place in one model, and how to draw a mix of them."""
+
     profile: Profile
     learning_rate: float | None
     can_copy: bool
@@ -70,7 +72,7 @@ class Proposals:
 
     @classmethod
     def of(cls, model: keras.Model, profile: Profile) -> Proposals:
-        """Asks `regularize` itself what has a place in the model."""
+        """The proposals for a model, found by trying `regularize` on it."""
         if type(model).call is keras.Model.call:
             # With only a `train_step`, it has no pass to put noise in.
             profile = dataclasses.replace(profile, has_hidden_layer=False)
@@ -87,7 +89,7 @@ class Proposals:
         )
 
     def openings(self) -> list[dict[str, Any]]:
-        """Values to enqueue. The first stands for the unchanged model."""
+        """The openings, as values for Optuna. The first stands for the unchanged model."""
         if self.has_members:
             moves = [*_FOR_ENSEMBLES, _FOR_ANY_MODEL[0]]
         else:
@@ -103,8 +105,12 @@ class Proposals:
                 opening["learning_rate"] = pace * self.learning_rate
         return openings
 
+    def unchanged(self) -> dict[str, Any]:
+        """The mix that asks for just what the model has already."""
+        return self.draw(_Nearest(self.openings()[0]))
+
     def draw(self, trial: Any) -> dict[str, Any]:
-        """One mix. Values are rounded, so that the printed call is the one that ran."""
+        """A trial's arguments. They are rounded, so that the printed call is the one that ran."""
         params: dict[str, Any] = {}
         if self.has_members and (size := trial.suggest_categorical("ensemble", [1, 8, 16])) > 1:
             params["ensemble"] = size
@@ -143,6 +149,24 @@ class Proposals:
             return bool(value != "mean")
         # A rate of zero is worth stating only where it removes something.
         return bool(value or getattr(self.profile, name, None))
+
+
+@dataclasses.dataclass
+class _Nearest:
+    """Stands in for an Optuna trial. It answers with the allowed value nearest to that wanted."""
+
+    wanted: dict[str, Any]
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def suggest_categorical(self, name: str, choices: list[Any]) -> Any:
+        value = self.wanted.get(name)
+        return self.params.setdefault(name, value if value in choices else choices[0])
+
+    def suggest_float(
+        self, name: str, low: float, high: float, step: float | None = None, log: bool = False
+    ) -> float:
+        value = min(max(self.wanted.get(name, low), low), high)
+        return float(self.params.setdefault(name, round(value / step) * step if step else value))
 
 
 def _copy(model: keras.Model, **arguments: Any) -> keras.Model | None:

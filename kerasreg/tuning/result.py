@@ -24,8 +24,9 @@ class TuneResult:
         model: The best trial's model, trained, restored and calibrated. With `folds`, that of
             its first fold.
         ensemble: One model that averages `models`. It usually beats `model`.
-        models: The best few trials' models, best first, with one for each fold. Any that
-            another process or an earlier call trained is trained again when first asked for.
+        models: The best few trials' models, best first, with one for each fold. A trial far worse
+            than the best is left out. Any that another process or an earlier call trained is
+            trained again when first asked for.
         params: The best trial's arguments for `regularize`, or for `recipe` where no copy could
             be made. Empty if the unchanged model won. Mixing is in `call` and `trials`.
         score: Its monitored value. A loss is without penalties, and folds are averaged.
@@ -53,11 +54,23 @@ class TuneResult:
 
     @functools.cached_property
     def ensemble(self) -> keras.Model:
-        return self._average(self.models)
+        ensemble = self._average(self.models)
+        if ensemble.compiled and not ensemble.optimizer.built:
+            # Keras warns when it loads a model whose optimizer was saved unbuilt.
+            ensemble.optimizer.build(ensemble.trainable_variables)
+        return ensemble
 
     def __repr__(self) -> str:
         rows = [("trial", "state", self.monitor, "epochs", "regularisation")]
         for t in self.trials:
             score = "-" if t["score"] is None else f"{t['score']:.4g}"
-            rows.append((str(t["trial"]), t["state"], score, str(t["epochs"]), label(t["params"])))
-        return f"{format_table(rows)}\nBest, with {self.monitor} {self.score:.4g}:\n{self.call}"
+            epochs = f"{t['epochs']}{'*' if t.get('hit_cap') else ''}"
+            rows.append((str(t["trial"]), t["state"], score, epochs, label(t["params"])))
+        lines = [format_table(rows)]
+        if any(trial.get("hit_cap") for trial in self.trials):
+            lines.append("* Hit the cap on `epochs` before patience ran out. Raise it to see more.")
+        return "\n".join([*lines, f"Best, with {self.monitor} {self.score:.4g}:", self.call])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the models, and not the data and the function that could make them."""
+        return {**vars(self), "_leading_models": functools.partial(list, self.models)}

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasreg._core.scopes import preserved_generators
 from kerasreg.techniques.target import NothingToRegularize
-from kerasreg.tuning.journal import Entry, Journal
+from kerasreg.tuning.journal import REPEAT, Entry, Journal
 from kerasreg.tuning.plan import Plan, label
 from kerasreg.tuning.proposals import Proposals
 from kerasreg.tuning.result import TuneResult
@@ -19,10 +20,15 @@ from kerasreg.tuning.training import Trained, Trainer
 # Leaves each fold of each trial a seed of its own.
 _SEEDS_PER_TRIAL = 100
 _LARGE = 1_000_000
+# The ensemble's trials may on average be this much worse than the best. For a convex loss, their
+# averaged predictions are then no worse than that either.
+_MOST_EXCESS = 0.1
 
 
 @dataclasses.dataclass
 class Search:
+    """The loop of trials. It holds the trained models of the best `keep`."""
+
     journal: Journal
     proposals: Proposals
     trainer: Trainer
@@ -35,7 +41,7 @@ class Search:
         try:
             while len(self.journal.entries()) < trials:
                 entry = self._run_trial()
-                if self.verbose:
+                if self.verbose and entry.state != REPEAT:
                     self._announce(entry, trials)
                 if self._holds_large_models():
                     gc.collect()
@@ -44,7 +50,7 @@ class Search:
                 raise
 
     def _holds_large_models(self) -> bool:
-        """Models hold cycles. A small loser can wait until Python next collects them itself."""
+        """Whether to free dropped models at once. They hold cycles, which Python frees late."""
         models = (model for kept in self._kept.values() for model in kept.models)
         return any(model.count_params() > _LARGE for model in models)
 
@@ -55,9 +61,8 @@ class Search:
         except BaseException:
             self.journal.abandon(trial)
             raise
-        entry = Entry(
-            trial.number, trained.state, trained.plan, trained.score, trained.epochs, trained.reason
-        )
+        outcome = trained.state, trained.plan, trained.score, trained.epochs, trained.reason
+        entry = Entry(trial.number, *outcome, hit_cap=trained.hit_cap)
         self._kept[trial.number] = trained
         self.journal.finish(trial, entry)
         leading = {leader.number for leader in self.journal.leaders(self.keep)}
@@ -72,6 +77,9 @@ class Search:
             plan = Plan({}, self.seed, in_place=not self.proposals.can_copy)
             return self.trainer.train(plan, report=report)
         plan = Plan(params, (self.seed + _SEEDS_PER_TRIAL * (trial.number + 1)) % 2**31)
+        earlier = [entry.plan.params for entry in self.journal.entries()]
+        if params in ({}, self.proposals.unchanged(), *earlier):
+            return Trained(plan, REPEAT)
         leaders = self.journal.leaders(self.keep)
         rivals = [e.costs for e in leaders if e.costs] if len(leaders) == self.keep else []
         try:
@@ -83,6 +91,7 @@ class Search:
     def _announce(self, entry: Entry, trials: int) -> None:
         monitor = self.trainer.stopping["monitor"]
         outcome = entry.state if entry.score is None else f"{monitor} {entry.score:.4g}"
+        outcome += ", stopped by `epochs`" if entry.hit_cap else ""
         place = len(self.journal.entries())
         print(f"Trial {place}/{trials}: {outcome} ({label(entry.plan.params)})", flush=True)
         if entry.reason:
@@ -91,7 +100,10 @@ class Search:
     def result(self, average: Callable[[list[keras.Model]], keras.Model]) -> TuneResult:
         leaders = self.journal.leaders(self.keep)
         if not leaders:
-            raise RuntimeError("No trial finished with a finite score. Try a lower learning rate.")
+            raise RuntimeError(
+                "No trial finished with a finite score. Check that the loss suits the targets and "
+                "that the data is scaled, or lower the learning rate."
+            )
         winner = self._trained(leaders[0])
         if winner.score is None:
             raise RuntimeError("The study's best trial diverged when it was trained again.")
@@ -101,6 +113,7 @@ class Search:
                 "state": entry.state,
                 "score": entry.score,
                 "epochs": entry.epochs,
+                "hit_cap": entry.hit_cap,
                 "params": entry.plan.params,
                 "reason": entry.reason,
             }
@@ -115,11 +128,14 @@ class Search:
             call=winner.plan.code(self.trainer.input_shape),
             seed=winner.plan.seed,
             monitor=self.trainer.stopping["monitor"],
-            _leading_models=functools.partial(self._models_of, leaders),
+            _leading_models=functools.partial(
+                self._models_of, _worth_averaging(leaders, self.trainer.sign)
+            ),
             _average=average,
         )
 
     def _trained(self, entry: Entry) -> Trained:
+        """The entry's models. Those that another process or call made are trained again."""
         if entry.number not in self._kept:
             with preserved_generators():
                 self._kept[entry.number] = self.trainer.train(entry.plan)
@@ -127,3 +143,12 @@ class Search:
 
     def _models_of(self, entries: Sequence[Entry]) -> list[keras.Model]:
         return [model for entry in entries for model in self._trained(entry).models]
+
+
+def _worth_averaging(leaders: list[Entry], sign: int) -> list[Entry]:
+    """The best trials, without any that would drag their average down."""
+    scores = np.array([entry.score for entry in leaders])
+    # For a metric such as accuracy, what counts is how far it falls short of 1.
+    costs = 1 - scores if sign == -1 and scores[0] <= 1 else sign * scores
+    excess = np.cumsum(costs - costs[0]) / np.arange(1, len(costs) + 1)
+    return leaders[: np.sum(excess <= _MOST_EXCESS * abs(costs[0]))]

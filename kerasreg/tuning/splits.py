@@ -1,19 +1,24 @@
 """Divides the data of `tune` into what trains a model and what scores it."""
 
 import dataclasses
-from collections.abc import Iterator
+import numbers
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
 from kerasreg._core import checks
-from kerasreg._core.batches import arrays_in, as_batch, map_arrays
+from kerasreg._core.anatomy import walk
+from kerasreg._core.batches import arrays_in, as_batch, is_text, map_arrays
+from kerasreg._core.compiled_loss import CompiledLoss
 from kerasreg._core.data import is_stream
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
+    """What `fit` is given, and the `validation` data that scores it."""
+
     x: Any
     y: Any
     sample_weight: Any
@@ -22,23 +27,29 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Splits:
-    """One split, or one for each fold. Rows are copied only for the split in use."""
+    """One split, or one for each fold. Rows are copied only for the split in use.
+
+    `held_out` picks each fold's rows from `whole`. It trains on `trained_on`, or else on the rest.
+    """
 
     whole: Split
     held_out: list[np.ndarray] | None = None
+    trained_on: list[np.ndarray] | None = None
 
     def __iter__(self) -> Iterator[Split]:
         if self.held_out is None:
             yield self.whole
             return
         data = self.whole.x, self.whole.y, self.whole.sample_weight
-        for is_held_out in self.held_out:
-            x, y, weight = _rows(data, ~is_held_out)
-            validation = keras.utils.pack_x_y_sample_weight(*_rows(data, is_held_out))
+        for fold, held_out in enumerate(self.held_out):
+            x, y, weight = _rows(data, self.trained_on[fold] if self.trained_on else ~held_out)
+            validation = keras.utils.pack_x_y_sample_weight(*_rows(data, held_out))
             yield Split(x, y, weight, validation)
 
 
-def make_splits(whole: Split, validation_split: Any, folds: Any, seed: int) -> Splits:
+def make_splits(
+    whole: Split, validation_split: Any, folds: Any, groups: Any, model: keras.Model
+) -> Splits:
     ways = {
         "validation_data": whole.validation,
         "validation_split": validation_split or None,
@@ -50,17 +61,27 @@ def make_splits(whole: Split, validation_split: Any, folds: Any, seed: int) -> S
             "`tune` scores its trials on exactly one of `validation_data`, `validation_split` "
             f"and `folds`. Received: {' and '.join(given) or 'none of them'}"
         )
+    if groups is not None and folds is None:
+        raise ValueError(f"`groups` needs `folds`, and has no effect on `{given[0]}`.")
     if whole.validation is not None:
         return Splits(whole)
-    whole = _as_arrays(whole, given[0])
-    count = arrays_in(whole.x)[0].shape[0]
-    if folds is not None:
-        folds = checks.integer("folds", folds, minimum=2)
-        if folds > count:
-            raise checks.invalid("folds", f"at most the number of examples, {count}", folds)
-        fold_of = _deal(whole.y, count, folds, seed)
-        return Splits(whole, [fold_of == fold for fold in range(folds)])
-    return Splits(whole, [np.arange(count) >= checks.rows_before_split(validation_split, count)])
+    arrays = _as_arrays(whole, given[0])
+    rows = np.arange(arrays_in(arrays.x)[0].shape[0])
+    if folds is None:
+        return Splits(arrays, [rows >= checks.rows_before_split(validation_split, len(rows))])
+    if groups is not None:
+        groups = np.asarray(groups)
+        if groups.shape != rows.shape:
+            expected = f"a label for each of the {len(rows)} examples"
+            raise checks.invalid("groups", expected, f"an array of shape {groups.shape}")
+    # A splitter for dates may read a data frame's index.
+    table = whole.x if hasattr(whole.x, "iloc") else rows
+    labels = _labels(arrays.y)
+    splitter = _splitter(folds, labels, groups, _is_classifier(model), len(rows))
+    pairs = [_checked(pair, rows, groups) for pair in splitter.split(table, labels, groups)]
+    if not pairs:
+        raise ValueError("`folds` holds no folds. A generator can be read only once.")
+    return Splits(arrays, [pair[1] for pair in pairs], [pair[0] for pair in pairs])
 
 
 def _as_arrays(whole: Split, argument: str) -> Split:
@@ -73,20 +94,58 @@ def _as_arrays(whole: Split, argument: str) -> Split:
     return Split(x, y, weight, None)
 
 
-def _deal(y: Any, count: int, folds: int, seed: int) -> np.ndarray:
-    """Each row's fold. Dealt in the order of the labels, every fold gets its share of a class."""
-    order = np.random.default_rng(seed).permutation(count)
+def _labels(y: Any) -> np.ndarray | None:
+    """The first output's targets as scikit-learn takes them: one-hot rows become class numbers."""
     labels = keras.tree.flatten(y)[0]
-    if labels is not None and labels.ndim <= 2:
-        columns = labels.reshape(count, -1)
-        keys = columns[:, 0] if columns.shape[1] == 1 else columns.argmax(axis=1)
-        order = order[np.argsort(keys[order], kind="stable")]
-    fold_of = np.empty(count, int)
-    fold_of[order] = np.arange(count) % folds
-    return fold_of
+    if not isinstance(labels, np.ndarray) or labels.ndim != 2:
+        return labels
+    if labels.shape[1] == 1:
+        return labels[:, 0]
+    return labels.argmax(axis=1) if np.allclose(labels.sum(axis=1), 1) else labels
+
+
+def _is_classifier(model: keras.Model) -> bool:
+    """Asks the model, because whole numbers as targets may as well be counts or prices."""
+    if loss := CompiledLoss.if_known(model):
+        return loss.is_cross_entropy
+    activation = getattr(walk(model)[-1], "activation", None)
+    return activation in (keras.activations.softmax, keras.activations.sigmoid)
+
+
+def _splitter(folds: Any, labels: Any, groups: Any, is_classifier: bool, count: int) -> Any:
+    """What scikit-learn makes of `cv=folds`, except that a number of folds keeps groups whole."""
+    selection = checks.import_extra("sklearn.model_selection", "tune")
+    if isinstance(folds, numbers.Integral):
+        if checks.integer("folds", folds, minimum=2) > count:
+            raise checks.invalid("folds", f"at most the number of examples, {count}", folds)
+    elif isinstance(folds, str) or not (hasattr(folds, "split") or isinstance(folds, Iterable)):
+        raise checks.invalid("folds", "a number, a splitter or pairs of indices", folds)
+    has_classes = is_classifier and np.ndim(labels) == 1
+    splitter = selection.check_cv(folds, labels, classifier=has_classes)
+    if groups is None or not isinstance(folds, numbers.Integral):
+        return splitter
+    is_stratified = isinstance(splitter, selection.StratifiedKFold)
+    return (selection.StratifiedGroupKFold if is_stratified else selection.GroupKFold)(folds)
+
+
+def _checked(pair: Any, rows: np.ndarray, groups: Any) -> tuple[np.ndarray, np.ndarray]:
+    """One fold's training and validation rows, which must have nothing in common."""
+    try:
+        train, validation = (rows[np.asarray(part)] for part in pair)
+    except IndexError as error:
+        raise ValueError(f"`folds` must pick from the {len(rows)} examples: {error}") from error
+    if not (train.size and validation.size):
+        raise ValueError("`folds` has a fold with no rows to train on, or none to score.")
+    for kind, names in (("row", rows), ("group", groups)):
+        if names is not None and (both := set(names[train]) & set(names[validation])):
+            raise ValueError(
+                f"`folds` puts {kind} {both.pop()} on both sides of a fold, which would flatter "
+                "the scores."
+            )
+    return train, validation
 
 
 def _rows(data: Any, chosen: np.ndarray) -> Any:
-    """`fit` takes text only as objects."""
     rows = map_arrays(lambda array: array[chosen], data)
-    return map_arrays(lambda a: a.astype(object) if a.dtype.kind in "SU" else a, rows)
+    # `fit` takes text only as objects.
+    return map_arrays(lambda array: array.astype(object) if is_text(array) else array, rows)

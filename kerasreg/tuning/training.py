@@ -22,7 +22,10 @@ _CREDIT = 2
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
-    """Only a complete trial has a score and models. `plan` is the one that was followed."""
+    """How a trial ended. Only a complete one has a score and models.
+
+    `plan` is the one that was followed. `hit_cap` says that `epochs` ran out before patience did.
+    """
 
     plan: Plan
     state: str
@@ -30,11 +33,16 @@ class Trained:
     score: float | None = None
     models: Sequence[keras.Model] = ()
     reason: str | None = None
+    hit_cap: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """`stopping` holds the arguments of `EarlyStopping`. `input_shape` builds a bare Sequential."""
+    """Trains and scores every trial in the same way.
+
+    `stopping` holds the arguments of `EarlyStopping`. `input_shape` is for a Sequential model that
+    has no `Input`. `sign` is 1 where a lower score is better, and -1 where a higher one is.
+    """
 
     build_model: Callable[[], keras.Model]
     input_shape: tuple[int | None, ...] | None
@@ -43,26 +51,32 @@ class Trainer:
     sign: int
     fit_arguments: dict[str, Any]
 
+    def new_model(self) -> keras.Model:
+        model = self.build_model()
+        if self.input_shape:
+            model.build(self.input_shape)
+        return model
+
     def train(self, plan: Plan, **pruning_arguments: Any) -> Trained:
-        """Only the first split is pruned, because the rivals' curves are from that one."""
-        models, scores, epochs = [], [], 0
+        """Trains a model on each split. The first alone may be pruned, as the rivals' was."""
+        models, scores, epochs, hit_cap = [], [], 0, False
         for index, split in enumerate(self.splits):
             keras.utils.set_random_seed(plan.seed + index)
-            model = self.build_model()
-            if self.input_shape:
-                model.build(self.input_shape)
-            followed, model = dataclasses.replace(plan, seed=plan.seed + index).prepare(model)
+            reseeded = dataclasses.replace(plan, seed=plan.seed + index)
+            followed, model = reseeded.prepare(self.new_model())
             plan = dataclasses.replace(followed, seed=plan.seed)
             # It validates in `fit`'s place, which saves a pass over the data.
             stopper = EarlyStopping(**self.stopping, validation_data=split.validation, report=False)
             pruning = Pruning(stopper, self.sign, **({} if index else pruning_arguments))
             with followed.training(model):
-                epochs += self._fit(model, split, [stopper, pruning])
+                ran = self._fit(model, split, [stopper, pruning])
+            epochs += ran
+            hit_cap |= ran >= self.fit_arguments["epochs"] and not stopper.stopped_epoch
             if pruning.is_pruned or stopper.best is None:
                 return Trained(plan, "pruned" if pruning.is_pruned else "diverged", epochs)
             models.append(model)
             scores.append(stopper.best)
-        return Trained(plan, "complete", epochs, float(np.mean(scores)), models)
+        return Trained(plan, "complete", epochs, float(np.mean(scores)), models, hit_cap=hit_cap)
 
     def _fit(self, model: keras.Model, split: Split, ours: list[Any]) -> int:
         arguments = {
@@ -75,7 +89,10 @@ class Trainer:
 
 
 def is_hopeless(costs: Sequence[float], rivals: Sequence[Sequence[float]]) -> bool:
-    """Each sequence holds a trial's lowest cost so far, epoch by epoch."""
+    """Whether a trial trails all its rivals, and is not catching up.
+
+    Each sequence holds a trial's lowest cost so far, epoch by epoch.
+    """
     if not rivals or len(costs) < _WARM_UP_EPOCHS:
         return False
     prospect = costs[-1] - _CREDIT * (costs[-1 - _PACE_EPOCHS] - costs[-1])
@@ -83,7 +100,10 @@ def is_hopeless(costs: Sequence[float], rivals: Sequence[Sequence[float]]) -> bo
 
 
 class Pruning(keras.callbacks.Callback):
-    """`sign` turns the stopper's score into a cost, and `report` is told each epoch's score."""
+    """Ends a trial that has diverged or is hopeless.
+
+    `sign` turns the stopper's score into a cost, and `report` is told each epoch's score.
+    """
 
     def __init__(
         self,

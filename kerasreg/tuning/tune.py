@@ -10,9 +10,11 @@ import keras
 from kerasreg._core import checks
 from kerasreg._core.anatomy import fixed_batch_size
 from kerasreg._core.batches import is_numeric
-from kerasreg._core.data import Examples, ReadOptions
+from kerasreg._core.data import Examples, ReadOptions, rereadable
 from kerasreg._core.scopes import preserved_generators
-from kerasreg.callbacks import EarlyStopping, arguments
+from kerasreg._core.streaming import check_fit_arguments
+from kerasreg._core.tensors import Shape
+from kerasreg.callbacks import EarlyStopping
 from kerasreg.callbacks.monitor import sign_of
 from kerasreg.surgery.ensemble.joining import average
 from kerasreg.techniques.profile import profile
@@ -21,6 +23,7 @@ from kerasreg.tuning.proposals import Proposals
 from kerasreg.tuning.result import TuneResult
 from kerasreg.tuning.search import Search
 from kerasreg.tuning.splits import Split, Splits, make_splits
+from kerasreg.tuning.task import check_missing_values, fingerprint
 from kerasreg.tuning.training import Trainer
 
 
@@ -31,7 +34,8 @@ def tune(
     *,
     validation_data: Any = None,
     validation_split: float | None = None,
-    folds: int | None = None,
+    folds: Any = None,
+    groups: Any = None,
     monitor: str = "val_loss",
     mode: str = "auto",
     trials: int = 30,
@@ -64,16 +68,19 @@ def tune(
         y: Training targets.
         validation_data: The data that scores the trials, as in `EarlyStopping`.
         validation_split: Instead, the share of the arrays to hold out from their end, as in `fit`.
-        folds: Instead, cross-validate over this many shuffled, stratified folds. It takes that
-            many times as long, and suits small data.
+        folds: Instead, cross-validate, which suits small data. As scikit-learn's `cv`: a number
+            of folds, which are not shuffled, a splitter, or pairs of training and validation rows.
+        groups: With `folds`, a label for each row, such as its patient. No group is both trained
+            on and scored in one fold.
         monitor: `"val_loss"`, or a compiled metric such as `"val_auc"`.
         mode: As in `EarlyStopping`.
         trials: How many finished trials the study should hold, earlier ones included.
-        keep: How many of the best trials make up the ensemble. No other stays in memory.
+        keep: The most trials that make up the ensemble. No other stays in memory.
         epochs: The most epochs of a trial.
         patience: As in `EarlyStopping`.
         storage: An Optuna storage or its URL, to resume a study or share it between processes.
-            A winner that was trained elsewhere is trained again here, from its seed.
+            A winner that was trained elsewhere is trained again here, from its seed. A study of
+            other data, another model or other settings is refused.
         study_name: The study's name in `storage`.
         seed: Seed of the search. Each trial's own seed is derived from it.
         verbose: 1 prints a line per trial.
@@ -88,40 +95,42 @@ def tune(
     trials, keep = checks.integer("trials", trials), checks.integer("keep", keep)
     seed = checks.integer("seed", seed, minimum=0)
     fit_arguments["epochs"] = checks.integer("epochs", epochs)
-    whole = Split(x, y, fit_arguments.pop("sample_weight", None), arguments.data(validation_data))
-    splits = make_splits(whole, validation_split, folds, seed)
+    whole = Split(x, y, fit_arguments.pop("sample_weight", None), rereadable(validation_data))
     stopping: dict[str, Any] = {"monitor": monitor, "mode": mode, "patience": patience}
     stopping["validation_steps"] = fit_arguments.pop("validation_steps", None)
     EarlyStopping(**stopping)  # Checks them.
 
     with preserved_generators(), _quiet(optuna):
-        model, example, input_shape = _first_model(build_model, splits)
+        model = checks.new_model(build_model)
+        check_fit_arguments("tune", model, fit_arguments)
+        splits = make_splits(whole, validation_split, folds, groups, model)
+        example, input_shape = _build_on_example(model, splits)
         sign = sign_of(monitor, mode, model)
-        proposals = Proposals.of(model, profile(model, example))
-        del model
-        journal = Journal(storage, study_name, monitor, sign, seed, proposals.openings()[:trials])
         trainer = Trainer(build_model, input_shape, splits, stopping, sign, fit_arguments)
+        check_missing_values(trainer)
+        proposals = Proposals.of(model, profile(model, example))
+        journal = Journal(storage, study_name, monitor, sign, seed, proposals.openings())
+        if storage is not None:
+            journal.check_task(fingerprint(model, trainer))
+        del model
         search = Search(journal, proposals, trainer, keep, seed, bool(verbose))
         search.run(trials)
         return search.result(functools.partial(average, example=example))
 
 
-def _first_model(
-    build_model: Callable[[], keras.Model], splits: Splits
-) -> tuple[keras.Model, Any, tuple[int | None, ...] | None]:
-    """A model to look at, a batch of inputs, and the shape for a Sequential that has no `Input`."""
-    model = checks.new_model(build_model)
-    reading = ReadOptions(fixed_batch_size(model) or 2, steps=1)
-    batch = Examples("validation_data", next(iter(splits)).validation, reading).first
+def _build_on_example(model: keras.Model, splits: Splits) -> tuple[Any, Shape | None]:
+    """Returns a batch of inputs, and their shape if the model is a Sequential without `Input`."""
+    options = ReadOptions(fixed_batch_size(model) or 2, steps=1)
+    batch = Examples("validation_data", next(iter(splits)).validation, options).first
     example = batch.x
     if model.built:
-        return model, example, None
+        return example, None
     if isinstance(model, keras.Sequential) and hasattr(example, "shape") and is_numeric(example):
         input_shape = (None, *example.shape[1:])
         model.build(input_shape)
-        return model, example, input_shape
+        return example, input_shape
     model.evaluate(**batch._asdict(), verbose=0)
-    return model, example, None
+    return example, None
 
 
 @contextlib.contextmanager

@@ -3,10 +3,15 @@
 import concurrent.futures
 import copy
 import math
+import pickle
 
+import keras
+import numpy as np
 import optuna
+import pandas as pd
 import pytest
-from support import ROOT, classifier, noisy_classes, python
+from setups import dataset
+from support import ROOT, classifier, noisy_classes, numpy, python
 
 import kerasreg
 from kerasreg.techniques.target import no_place
@@ -27,10 +32,10 @@ def by_formula(trainer, plan, **_):
     return Trained(plan, "complete", 1, loss_of(plan.params), [classifier()])
 
 
-def tune(train=by_formula, **options):
+def tune(train=by_formula, build=classifier, data=TRAIN, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "train", train)
-        return kerasreg.tune(classifier, *TRAIN, validation_data=VAL, **options)
+        return kerasreg.tune(build, *data, **{"validation_data": VAL, **options})
 
 
 def stored_study(**options):
@@ -126,6 +131,83 @@ def test_a_study_of_something_else_is_refused():
     study.tell(study.ask(), 0.0)
     with pytest.raises(ValueError, match="something other than `tune`"):
         tune(storage=storage)
+
+
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ({"data": (TRAIN[0], TRAIN[1][::-1])}, "data"),
+        ({"validation_data": (2 * VAL[0], VAL[1])}, "data"),
+        ({"validation_data": None, "folds": 3}, "data"),
+        ({"build": lambda: classifier(keras.layers.Dense(48, "tanh"))}, "model"),
+        ({"build": lambda: classifier(optimizer="sgd")}, "model"),
+        ({"class_weight": {0: 2}}, "settings"),
+        ({"epochs": 7}, "settings"),
+    ],
+)
+def test_the_study_of_another_task_is_refused(change, part):
+    storage, _ = stored_study()
+    tune(trials=1, storage=storage)
+    with pytest.raises(ValueError, match=f"another task: it differs in its {part}[.]"):
+        tune(trials=1, storage=storage, **change)
+    as_frame = pd.DataFrame(TRAIN[0].astype("float64")), pd.Series(TRAIN[1])
+    assert len(tune(trials=2, storage=storage, data=as_frame).trials) == 2
+
+
+def test_a_shuffled_dataset_is_the_same_task_and_other_examples_are_not():
+    storage, _ = stored_study()
+
+    def resume(validation):
+        shuffled = dataset(validation, 1).unbatch().shuffle(120).batch(50)
+        return tune(trials=1, storage=storage, data=[dataset(TRAIN, 20)], validation_data=shuffled)
+
+    assert resume(VAL).score == resume(VAL).score
+    with pytest.raises(ValueError, match="differs in its data"):
+        resume(TRAIN)
+
+
+def test_no_trial_repeats_another():
+    def linear():
+        model = keras.Sequential([keras.Input((12,)), keras.layers.Dense(3, "softmax")])
+        schedule = keras.optimizers.schedules.CosineDecay(0.01, 100)
+        model.compile(keras.optimizers.Adam(schedule), "sparse_categorical_crossentropy")
+        return model
+
+    def the_fewer_the_better(trainer, plan, **_):
+        return Trained(plan, "complete", 1, 1.0 + len(plan.params), [classifier()])
+
+    result = tune(the_fewer_the_better, linear, trials=25, verbose=0)
+    assert len({str(trial["params"]) for trial in result.trials}) == len(result.trials) == 25
+
+
+@pytest.mark.parametrize(
+    ("monitor", "scores", "averaged"),
+    [
+        ("val_loss", [0.9, 0.32, 0.3, 2.0, 0.35], [0.3, 0.32, 0.35]),
+        ("val_loss", [-1.0, -0.95, -0.5, -0.9], [-1.0, -0.95, -0.9]),
+        ("val_accuracy", [0.9, 0.8, 0.89], [0.9, 0.89]),
+    ],
+)
+def test_bad_trials_are_left_out_of_the_ensemble(monitor, scores, averaged):
+    models = {score: classifier() for score in scores}
+    pending = list(scores)
+
+    def train(trainer, plan, **_):
+        score = pending.pop(0)
+        return Trained(plan, "complete", 1, score, [models[score]])
+
+    result = tune(train, trials=len(scores), monitor=monitor)
+    assert result.models == [models[score] for score in averaged]
+    expected = np.mean([numpy(model(VAL[0])) for model in result.models], axis=0)
+    np.testing.assert_allclose(numpy(result.ensemble(VAL[0])), expected, atol=1e-6)
+
+
+def test_a_pickled_result_holds_neither_the_data_nor_the_function():
+    result = tune(build=lambda: classifier(), trials=2)
+    pickled = pickle.dumps(result)
+    assert TRAIN[0].tobytes() not in pickled
+    outputs = (numpy(r.ensemble(VAL[0])) for r in (pickle.loads(pickled), result))
+    np.testing.assert_allclose(*outputs, atol=1e-6)
 
 
 def test_only_a_trial_without_prospects_is_hopeless():

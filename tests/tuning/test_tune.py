@@ -5,9 +5,11 @@ import weakref
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import layers
-from setups import SETUPS, Subclassed, binary, compiled, images
+from scipy import sparse
+from setups import SETUPS, Subclassed, binary, compiled, dataset, images
 from sklearn import metrics
 from support import assert_same_weights, classifier, noisy_classes, numpy
 
@@ -47,6 +49,7 @@ def test_the_best_trials_are_kept_averaged_and_reproduced(capsys, tmp_path):
         result = tune(lambda: classifier(metrics=["acc"]), trials=3, keep=2, callbacks=[watch])
     assert not [w for w in caught if "Experimental" in w.category.__name__]
     assert "Trial 3/3" in capsys.readouterr().out
+    assert all(trial["hit_cap"] for trial in result.trials) and "cap on `epochs`" in str(result)
     assert result.trials[0]["params"] == {}
     assert result.params["ensemble"] > 1 and result.call in str(result)
 
@@ -59,7 +62,8 @@ def test_the_best_trials_are_kept_averaged_and_reproduced(capsys, tmp_path):
 
     expected = np.mean([numpy(model(VAL[0])) for model in result.models], axis=0)
     result.ensemble.save(tmp_path / "ensemble.keras")
-    loaded = keras.saving.load_model(tmp_path / "ensemble.keras")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        loaded = keras.saving.load_model(tmp_path / "ensemble.keras")
     stock = kerasreg.strip(loaded)
     assert "kerasreg" not in stock.to_json()
     for model in (result.ensemble, loaded, stock):
@@ -201,6 +205,46 @@ def test_real_setups(build):
         np.testing.assert_allclose(actual, np.mean(parts, axis=0), atol=setup.noise)
 
 
+def test_a_trial_that_patience_stops_did_not_hit_the_cap():
+    result = tune(trials=1, epochs=50, patience=1)
+    assert not result.trials[0]["hit_cap"] and "*" not in str(result)
+
+
+def with_nan(array, column=...):
+    array = array.astype("float32")
+    array[77, column] = np.nan
+    return array
+
+
+def regressor(*first):
+    stack = [keras.Input((12,)), *first, layers.Dense(4, "relu"), layers.Dense(1)]
+    return compiled(keras.Sequential(stack), "mse")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"train": (with_nan(TRAIN[0], 5), TRAIN[1])}, "inputs of the training .* in column 5"),
+        ({"validation_data": (VAL[0], with_nan(VAL[1]))}, "targets of the validation data"),
+        ({"train": (pd.DataFrame(with_nan(TRAIN[0], 2)), TRAIN[1])}, "in column 2"),
+        ({"train": (sparse.csr_array(with_nan(TRAIN[0], 3)), TRAIN[1])}, "in column 3"),
+    ],
+)
+def test_nan_is_named_before_any_trial(options, message, capsys):
+    with pytest.raises(ValueError, match=message):
+        tune(regressor, **options)
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.slow
+def test_nan_is_found_in_a_dataset_and_allowed_where_the_model_fills_it_in():
+    x, y = with_nan(TRAIN[0], 5), TRAIN[1]
+    with pytest.raises(ValueError, match="in column 5"):
+        tune(regressor, (dataset((x, y), 20),), batch_size=None)
+    result = tune(lambda: regressor(layers.Lambda(keras.ops.nan_to_num)), (x, y), trials=1)
+    assert np.isfinite(result.score)
+
+
 def test_mistakes_are_errors(monkeypatch):
     model = classifier()
     for options, message in [
@@ -211,6 +255,7 @@ def test_mistakes_are_errors(monkeypatch):
         ({"folds": 3}, "validation_data and folds"),
         ({"validation_data": None, "folds": 1}, "`folds`"),
         ({"validation_data": None, "validation_split": 1.0}, "`validation_split`"),
+        ({"groups": np.arange(120)}, "`groups` needs `folds`"),
         ({"monitor": "loss"}, "`monitor`"),
         ({"keep": 0}, "`keep`"),
     ]:
