@@ -51,10 +51,8 @@ def streamed(model: keras.Model, arguments: dict[str, Any]) -> Iterator[dict[str
     data = _for_tensorflow(keras.utils.pack_x_y_sample_weight(x, y, weights))
     count = len(keras.tree.flatten(data)[0])
     batch_size = arguments.get("batch_size") or KERAS_BATCH_SIZE
-    dataset = tf.data.Dataset.from_tensor_slices(data)
-    if arguments.get("shuffle", True):
-        dataset = dataset.shuffle(count, seed=random.getrandbits(31))
     steps = math.ceil(count / batch_size)
+    seed = random.getrandbits(31) if arguments.get("shuffle", True) else None
     whole_epochs = _WholeEpochs(model.steps_per_execution, steps)
     model.steps_per_execution = steps
     if not model.optimizer.built:
@@ -65,7 +63,7 @@ def streamed(model: keras.Model, arguments: dict[str, Any]) -> Iterator[dict[str
         yield {
             **arguments,
             **dict.fromkeys(("y", "sample_weight", "batch_size")),
-            "x": dataset.batch(batch_size).repeat(),
+            "x": _epochs_of(data, batch_size, arguments["epochs"], seed),
             "steps_per_epoch": steps,
             "validation_batch_size": arguments.get("validation_batch_size") or batch_size,
             "shuffle": False,
@@ -75,6 +73,36 @@ def streamed(model: keras.Model, arguments: dict[str, Any]) -> Iterator[dict[str
         tf.get_logger().removeFilter(_is_no_false_alarm)
         model.steps_per_execution = whole_epochs.own
         forget_compiled_steps(model, "train")
+
+
+def _epochs_of(data: Any, batch_size: int, epochs: int, seed: int | None) -> Any:
+    """A dataset of every epoch's batches, shuffled unless `seed` is None.
+
+    The order depends on the seed alone. That of `Dataset.shuffle` changes whenever a callback
+    takes a sample, and with how far the sample's reader had prefetched.
+    """
+    import tensorflow as tf
+
+    tensors = tf.nest.map_structure(tf.constant, data)
+    count = len(keras.tree.flatten(data)[0])
+    steps = math.ceil(count / batch_size)
+
+    @tf.autograph.experimental.do_not_convert
+    def rows_of(epoch: Any) -> Any:
+        order = tf.range(count)
+        if seed is not None:
+            order = tf.random.experimental.stateless_shuffle(order, tf.stack([seed, epoch]))
+        # The last batch is filled up with -1.
+        padded = tf.pad(order, [[0, steps * batch_size - count]], constant_values=-1)
+        return tf.reshape(padded, (steps, batch_size))
+
+    @tf.autograph.experimental.do_not_convert
+    def batch_of(padded: Any) -> Any:
+        rows = padded[: tf.math.count_nonzero(padded + 1, dtype="int32")]
+        return tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), tensors)
+
+    batches = tf.data.Dataset.range(epochs).map(rows_of).unbatch().map(batch_of)
+    return batches.apply(tf.data.experimental.assert_cardinality(epochs * steps))
 
 
 class _WholeEpochs(keras.callbacks.Callback):
