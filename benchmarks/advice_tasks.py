@@ -279,6 +279,11 @@ def wide_logistic(folder: Folder, seed: int) -> Task:
     return Task(lambda: mlp(150, [], 2), *standardised(in_order((x, y), 500, 250)))
 
 
+def softmax_pixels(folder: Folder, seed: int) -> Task:
+    x, y = data.fashion(folder)
+    return Task(lambda: mlp(784, [], 10), *split((x.reshape(-1, 784), y), [600, 300], seed))
+
+
 def linear(folder: Folder, seed: int) -> Task:
     parts = standardised(split(data.table(folder, "ames"), [500, 300], seed))
     return Task(lambda: mlp(199, [], None), *parts)
@@ -298,6 +303,12 @@ def on_table(name: str, rows: int, *widths: int, **options: Any) -> Callable[[Fo
 def friedman(folder: Folder, seed: int) -> Task:
     pair = datasets.make_friedman1(20_000, 20, noise=1.0, random_state=seed)
     return _perceptron(pair, 10_000, seed, (128, 128), batch_size=256)
+
+
+def smooth(folder: Folder, seed: int) -> Task:
+    """A function without noise, as a simulation gives."""
+    pair = datasets.make_friedman2(4000, random_state=seed)
+    return _perceptron(pair, 500, seed, (64, 64))
 
 
 def clusters(folder: Folder, seed: int) -> Task:
@@ -320,7 +331,7 @@ def _named(*tasks: Any, **tables: Any) -> dict[str, Callable[[Folder, int], Task
 
 DESIGN = _named(
     *(cifar10, fashion, arrows, stars, position, masks, frozen_base, topics_lstm, topics_pooled),
-    *(forecast_lstm, recommender, wide_logistic, friedman, house_prices),
+    *(forecast_lstm, recommender, wide_logistic, softmax_pixels, friedman, smooth, house_prices),
     spambase=on_table("spambase", 500, 128, 128),
     texture=on_table("texture", 800, 128, 128),
     communities=on_table("communities", 800, 64, 64),
