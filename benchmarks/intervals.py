@@ -1,53 +1,101 @@
-"""Coverage and width of `predict_mc`'s 90% intervals on the regression tables."""
+"""Coverage and size of `predict_mc`'s 90% intervals and label sets on tables, beside MAPIE's.
+
+Every method gets the same Monte Carlo predictions and the same calibration rows.
+"""
 
 import argparse
-import itertools
 
 import keras
 import numpy as np
 from common import header, row, split
+from mapie.classification import SplitConformalClassifier
+from mapie.regression import SplitConformalRegressor
+from sklearn import base
 from table_protocol import PATIENCE, Task, load_task, table_names
 
 import kerasreg
 
-COVERAGE, CALIBRATION_ROWS = 0.9, 200
-NOISES = {"dropout": {"dropout": 0.2}, "DropConnect": {"dropconnect": 0.2}}
+COVERAGE = 0.9
+METHODS = ("MAPIE", "`by_group=False`", "Default")
 
 
-def measure(task: Task, noise: str, draws: int) -> list[list[float]]:
-    """For each draw of calibration rows from the test rows: three coverages, and a width."""
+class GivenValues(base.RegressorMixin, base.BaseEstimator):
+    """Shows MAPIE predictions that were made already: its inputs are those predictions."""
+
+    def fit(self, x: np.ndarray, y: np.ndarray) -> GivenValues:
+        self.fitted_ = True
+        return self
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        return x[:, 0]
+
+
+class GivenChances(base.ClassifierMixin, base.BaseEstimator):
+    def fit(self, x: np.ndarray, y: np.ndarray) -> GivenChances:
+        self.classes_ = np.arange(x.shape[1])
+        return self
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        return x.argmax(axis=1)
+
+    def predict_proba(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+
+def by_mapie(known: np.ndarray, y: np.ndarray, new: np.ndarray, is_classifier: bool) -> np.ndarray:
+    if is_classifier:
+        mapie = SplitConformalClassifier(GivenChances().fit(known, y), COVERAGE)
+        return mapie.conformalize(known, y).predict_set(new)[1][..., 0]
+    # Its own checks fail in single precision.
+    known, y, new = (array.astype("float64") for array in (known, y, new))
+    mapie = SplitConformalRegressor(GivenValues().fit(known, y), COVERAGE)
+    return mapie.conformalize(known, y).predict_interval(new)[1][..., 0]
+
+
+def measure(task: Task, calibration_rows: int, draws: int) -> np.ndarray:
+    """For each method: its coverage, that of its worst group, and its mean size."""
     keras.utils.set_random_seed(task.seed)
-    model = kerasreg.regularize(task.network(), **NOISES[noise], seed=task.seed)
+    model = kerasreg.regularize(task.network(), dropout=0.2, seed=task.seed)
     task.fit(model, kerasreg.callbacks.EarlyStopping(patience=PATIENCE, report=False))
-    results = []
+    covered, sizes, groups = [], [], []
     for draw in range(draws):
-        known, (x, y) = split(task.test, [CALIBRATION_ROWS], draw)
-        result = kerasreg.predict_mc(model, x, calibration_data=known, seed=draw, verbose=0)
-        low, high = (bound[:, 0] for bound in result.interval(COVERAGE))
-        centre = kerasreg.predict_mc(model, known[0], seed=draw, verbose=0).mean[:, 0]
-        rank = int(np.ceil((CALIBRATION_ROWS + 1) * COVERAGE))
-        constant = np.sort(np.abs(known[1] - centre))[rank - 1]
-        misses = np.abs(y - result.mean[:, 0])
-        covered = misses <= 1.645 * result.std[:, 0], misses <= constant, (low <= y) & (y <= high)
-        results.append([*(100 * c.mean() for c in covered), (high - low).mean() / (2 * constant)])
-    return results
+        known, (x, y) = split(task.test, [calibration_rows], draw)
+        options = {"samples": 30, "seed": draw, "verbose": 0}
+        ours = [
+            kerasreg.predict_mc(model, x, calibration_data=known, by_group=by_group, **options)
+            for by_group in (False, True)
+        ]
+        centres = kerasreg.predict_mc(model, known[0], **options).mean
+        theirs = by_mapie(centres, known[1], ours[0].mean, bool(task.classes))
+        if task.classes:
+            sets = np.array([theirs, *(result.label_sets(COVERAGE) for result in ours)])
+            covered.append(sets[:, np.arange(len(y)), y])
+            sizes.append(sets.sum(axis=2))
+            groups.append(y)
+        else:
+            bounds = np.array([theirs, *(np.hstack(result.interval(COVERAGE)) for result in ours)])
+            covered.append((bounds[..., 0] <= y) & (y <= bounds[..., 1]))
+            sizes.append(bounds[..., 1] - bounds[..., 0])
+            groups.append(5 * ours[0].mean[:, 0].argsort().argsort() // len(y))
+    covered, sizes, groups = map(np.hstack, (covered, sizes, groups))
+    worst = np.min([covered[:, groups == g].mean(axis=1) for g in np.unique(groups)], axis=0)
+    return np.column_stack([100 * covered.mean(axis=1), 100 * worst, sizes.mean(axis=1)])
 
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("tables", help="as for tables.py")
-    options.add_argument("--splits", type=int, default=3, help="models for each table")
-    options.add_argument("--draws", type=int, default=10, help="calibration sets for each model")
+    options.add_argument("--only", nargs="*", help="names of tables")
+    options.add_argument("--rows", type=int, default=1000, help="the most calibration rows")
+    options.add_argument("--draws", type=int, default=10, help="calibration sets for each table")
     arguments = options.parse_args()
-    path, rows = arguments.tables, []
-    names = [name for name in table_names(path) if load_task(path, name, 0).classes is None]
-    header("Table", "Noise", "1.645 std %", "Constant width %", "Ours %", "Our relative width")
-    for name, noise in itertools.product(names, NOISES):
-        tasks = (load_task(path, name, seed) for seed in range(arguments.splits))
-        rows.append(np.mean([measure(task, noise, arguments.draws) for task in tasks], axis=(0, 1)))
-        row(name, noise, *(f"{value:.1f}" for value in rows[-1][:3]), f"{rows[-1][3]:.3f}")
-    means = np.mean(rows, axis=0)
-    row("Mean", "", *(f"{value:.1f}" for value in means[:3]), f"{means[3]:.3f}")
+    header("Table", "Groups", "Calibration rows", *METHODS)
+    for name in arguments.only or table_names(arguments.tables):
+        task = load_task(arguments.tables, name, 0)
+        rows = min(arguments.rows, len(task.test[1]) // 2)
+        results = measure(task, rows, arguments.draws)
+        cells = (f"{mean:.1f} / {worst:.1f} / {size:.2f}" for mean, worst, size in results)
+        row(name, f"{task.classes} classes" if task.classes else "fifths", rows, *cells)
 
 
 if __name__ == "__main__":
