@@ -16,7 +16,7 @@ from kerasreg._core.streaming import check_fit_arguments
 from kerasreg._core.tensors import Shape
 from kerasreg.callbacks import EarlyStopping
 from kerasreg.callbacks.monitor import sign_of
-from kerasreg.surgery.ensemble.joining import average
+from kerasreg.surgery.ensemble.averaging import average
 from kerasreg.techniques.profile import profile
 from kerasreg.tuning.journal import Journal
 from kerasreg.tuning.proposals import Proposals
