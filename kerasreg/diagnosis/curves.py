@@ -10,7 +10,9 @@ import numpy as np
 PENALTY_FREE = ("train_data_loss", "val_data_loss", "val_calibrated_loss")
 # Metrics that depend on how classes are ranked, not on how confident the model is. AUC comes
 # first, because with a rare class accuracy barely moves.
-_SCORES = ({"auc", "auroc"}, {"accuracy", "acc"})
+_SCORES = ({"auc", "auroc"}, {"accuracy", "acc"}, {"map"})
+# Metrics of regression and of object detection.
+_OTHER_TASKS = {"mae", "mse", "rmse", "mape", "r2", "squared", "absolute", "map"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,7 +25,7 @@ class Curves:
     # Whether both losses were measured in inference mode, without penalties.
     like_for_like: bool = False
     calibrated: np.ndarray | None = None
-    # Validation accuracy or AUC, and the same on the training data.
+    # Validation accuracy, AUC or mAP, and the same on the training data.
     ranking: np.ndarray | None = None
     ranking_name: str | None = None
     train_ranking: np.ndarray | None = None
@@ -35,8 +37,10 @@ class Curves:
     # Training loss as first logged, which may be before the first validation.
     first_train: float | None = None
     from_keras: bool = True
+    # False where the metrics show that the loss is no cross-entropy.
+    may_be_nats: bool = True
 
-    def where(self, keep: np.ndarray) -> "Curves":
+    def where(self, keep: np.ndarray) -> Curves:
         arrays: dict[str, Any] = {
             name: value[keep] for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
@@ -70,7 +74,7 @@ def loss_keys(logs: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def score_key(keys: Iterable[str]) -> str | None:
-    """The key of the validation AUC or accuracy, if there is one."""
+    """The key of the validation AUC, accuracy or mAP, if there is one."""
     words = {key: set(key.lower().split("_")) for key in keys if key.startswith("val_")}
     for names in _SCORES:
         found = [key for key in words if words[key] & names and "loss" not in words[key]]
@@ -78,6 +82,10 @@ def score_key(keys: Iterable[str]) -> str | None:
             # Plain accuracy before top-5 accuracy.
             return min(found, key=lambda key: "top" in key)
     return None
+
+
+def may_be_cross_entropy(keys: Iterable[str]) -> bool:
+    return all(_OTHER_TASKS.isdisjoint(key.lower().split("_")) for key in keys)
 
 
 def read_curves(
@@ -110,6 +118,7 @@ def read_curves(
         train_ranking=_as_share(columns.get(score.removeprefix("val_"))) if score else None,
         learning_rate=columns.get("learning_rate"),
         first_train=_first_logged(columns),
+        may_be_nats=may_be_cross_entropy(columns),
     )
 
 

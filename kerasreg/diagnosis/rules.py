@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from kerasreg.diagnosis.curves import Curves
-from kerasreg.diagnosis.trend import MATERIAL_RISE, Trend
+from kerasreg.diagnosis.trend import MATERIAL_FALL, MATERIAL_RISE, Trend
 from kerasreg.diagnosis.verdicts import Finding, Verdict, unsure
 
 MIN_EPOCHS = 5
@@ -18,6 +18,10 @@ TOO_NOISY = 0.2
 WIDE = 1 / 3
 # A large gap is also over this share of how far training loss has fallen.
 NOT_TINY = 0.1
+# Cross-entropies this far apart make a large gap: the perplexity is twice as high.
+WIDE_NATS = math.log(2)
+# The cross-entropy of a guess among 270,000 tokens. A loss that starts higher is of another kind.
+MOST_NATS = 12.5
 # Accuracy or AUC that is this much higher in training makes a large gap, whatever the losses.
 WIDE_SCORE = 0.1
 # Validation loss that falls by less than this share in a run's last quarter will not close a gap.
@@ -48,9 +52,10 @@ class RunTrends:
         return text + (f", with training loss near {self.train.end:.3g}" if self.train else "")
 
     @classmethod
-    def of(cls, curves: Curves) -> "RunTrends":
+    def of(cls, curves: Curves) -> RunTrends:
         assert curves.val is not None
-        val, train = Trend.of(curves.val), Trend.if_known(curves.train)
+        zero = _zero([curve for curve in (curves.train, curves.val) if curve is not None])
+        val, train = Trend.of(curves.val, zero), Trend.if_known(curves.train, zero)
         starts = ((train or val).start, curves.first_train)
         return cls(
             curves,
@@ -64,10 +69,35 @@ class RunTrends:
     @property
     def recent_fall(self) -> str:
         val = self.val
+        if val.recent_fall <= MATERIAL_FALL * val.least_size:
+            lowest = int(val.raw.argmin())
+            return (
+                f"Validation loss is still setting new lows: {val.raw[lowest]:.4g} at "
+                f"{self.curves.when(lowest)}, against {val.raw[: -val.recent].min():.4g} up to "
+                f"{self.curves.when(-1 - val.recent)}"
+            )
         return (
             f"Validation loss fell from about {val.end + val.recent_fall:.4g} to {val.end:.4g} "
             f"since {self.curves.when(-1 - val.recent)}"
         )
+
+
+def _is_negative(loss: np.ndarray) -> bool:
+    """Whether a loss goes below zero by more than rounding."""
+    return bool(loss.min() < -1e-6 * abs(loss.max()))
+
+
+def _zero(losses: list[np.ndarray]) -> float:
+    """The value from which shares of a loss are measured.
+
+    A loss that goes negative has no natural zero. It gets one a little below its lowest value,
+    by a share of how far it fell after its steep start.
+    """
+    if not any(map(_is_negative, losses)):
+        return 0.0
+    lowest = min(loss.min() for loss in losses)
+    highest = max(loss[max(len(loss) // 10, 1) :].max() for loss in losses)
+    return float(lowest - (highest - lowest) / 2)
 
 
 def find_verdict(curves: Curves, constant_loss: float | None, target_loss: float | None) -> Finding:
@@ -96,7 +126,7 @@ def find_verdict(curves: Curves, constant_loss: float | None, target_loss: float
     if gap and shortfall is None:
         return gap
     # Coming down from a spike is no improvement.
-    if run.val.is_falling and run.val.rise <= WIDE * abs(run.val.end):
+    if run.val.is_falling and run.val.rise <= WIDE * run.val.size:
         return Finding(Verdict.STILL_IMPROVING, f"{run.recent_fall}.")
     if shortfall is not None:
         return Finding(Verdict.UNDERFITTING, f"{run.levels}, {shortfall}.")
@@ -118,7 +148,11 @@ def _divergence(curves: Curves) -> Finding | None:
     if curves.train is None or len(curves.train) < 3:
         return None
     start, end = curves.train[: len(curves.train) // 10 + 1].max(), curves.train[-2:].min()
-    if end - start > (EXPLOSION - 1) * abs(start) and end > 0:
+    finite = curves.train[np.isfinite(curves.train)]
+    size = start
+    if _is_negative(finite):
+        size = max(start - finite.min(), 10 * np.median(np.abs(np.diff(finite, prepend=start))))
+    if end - start > (EXPLOSION - 1) * size:
         return Finding(Verdict.DIVERGED, f"Training loss grew from {start:.3g} to {end:.3g}.")
     return None
 
@@ -127,8 +161,8 @@ def _level(run: RunTrends, constant_loss: float | None, target_loss: float | Non
     """The finding for a validation loss that neither rises nor falls."""
     val = run.val
     learned = max(val.start, run.origin) - val.end
-    may_rise = val.rise > max(MATERIAL_RISE * abs(val.end), val.margin / 2, learned / 4)
-    if may_rise or val.jitter > TOO_NOISY * max(abs(val.end), learned / 2):
+    may_rise = val.rise > max(MATERIAL_RISE * val.size, val.margin / 2, learned / 4)
+    if may_rise or val.jitter > TOO_NOISY * max(val.size, learned / 2):
         return unsure(
             f"Validation loss jumps by about {val.jitter:.2g} around {val.end:.3g}, "
             "which could hide a trend.",
@@ -151,7 +185,7 @@ def _level(run: RunTrends, constant_loss: float | None, target_loss: float | Non
     evidence = f"{run.levels}; no lasting rise stands out from the noise."
     if run.train is not None:
         gap, fall = val.end - run.train.end, run.origin - run.train.end
-        if WIDE * abs(val.end) < gap <= NOT_TINY * fall:
+        if WIDE * val.size < gap <= NOT_TINY * fall:
             evidence += f" The gap is small beside the fall from {run.origin:.3g}."
     return Finding(Verdict.GOOD_FIT, evidence)
 
@@ -191,6 +225,9 @@ def _ranking(run: RunTrends, turn: int) -> tuple[bool, str]:
         if peak - score.end > max(MATERIAL_RISE * (1 - peak), score.jitter):
             end = min(score.end, score.raw[-1])
             return False, f"; {name} fell from {score.raw.max():.3g} to {end:.3g}"
+    # No temperature makes up for a model that is right far more often on its training data.
+    if scores := _score_gap(run) or _implied_score_gap(run):
+        return False, f"; {scores}"
     calibrated = Trend.if_known(run.curves.calibrated)
     if calibrated is not None:
         if calibrated.end > calibrated.smooth[turn] * (1 + MATERIAL_RISE):
@@ -205,6 +242,13 @@ def _gap(run: RunTrends) -> Finding | None:
     """The finding for a model that is far better on its training data, and will stay so."""
     val, scores = run.val, _score_gap(run)
     if not (scores or _has_loss_gap(run)):
+        return _perplexity_gap(run)
+    # A loss that swings down to the training loss has no lasting gap.
+    lowest = val.raw[-1 - val.recent :].min()
+    if val.jitter > TOO_NOISY * val.size and run.train and lowest <= run.train.end:
+        return None
+    # Detectors, and models on augmented data, gain in mAP or accuracy long after a gap has opened.
+    if not scores and val.is_falling and run.score and -run.score.recent_fall > STILL_SCORE:
         return None
     # Under class weights, validation loss can fall fast while the ranking gets no better.
     score_is_flat = scores and run.score and -run.score.recent_fall < STILL_SCORE
@@ -220,12 +264,31 @@ def _gap(run: RunTrends) -> Finding | None:
     return Finding(Verdict.LARGE_GAP, f"{evidence}; {scores}." if scores else f"{evidence}.")
 
 
+def _perplexity_gap(run: RunTrends) -> Finding | None:
+    """A cross-entropy is a logarithm, so at several nats a small ratio hides a large gap."""
+    val, train, curves = run.val, run.train, run.curves
+    if train is None or not curves.may_be_nats or val.zero or max(run.origin, val.end) > MOST_NATS:
+        return None
+    # The callback calibrates a classifier, so a loss that it only measured is of another kind.
+    if curves.like_for_like and curves.calibrated is None and curves.ranking is None:
+        return None
+    least = max(WIDE_NATS, val.end / 8, NOT_TINY * (run.origin - train.end), val.margin / 2)
+    if val.end - train.end <= least or val.recent_fall > max(CREEP, val.margin):
+        return None
+    return Finding(
+        Verdict.LARGE_GAP,
+        f"Validation loss is near {val.end:.3g}, while training loss is near {train.end:.3g}. "
+        f"If they are cross-entropies, that is a perplexity of {math.exp(val.end):,.1f} against "
+        f"{math.exp(train.end):,.1f}.",
+    )
+
+
 def _has_loss_gap(run: RunTrends) -> bool:
     if run.train is None:
         return False
     gap = run.val.end - run.train.end
     learned = run.origin - run.train.end
-    return gap > max(WIDE * abs(run.val.end), NOT_TINY * learned, run.val.margin / 2)
+    return gap > max(WIDE * run.val.size, NOT_TINY * learned, run.val.margin / 2)
 
 
 def _score_gap(run: RunTrends) -> str | None:
@@ -236,6 +299,18 @@ def _score_gap(run: RunTrends) -> str | None:
         return None
     name = run.curves.ranking_name
     return f"{name} is {run.score.end:.3g}, against {run.train_score.end:.3g} in training"
+
+
+def _implied_score_gap(run: RunTrends) -> str | None:
+    """The same evidence where training accuracy is not logged. Each error costs ln 2 or more."""
+    score, name = run.score, run.curves.ranking_name or ""
+    if score is None or run.train is None or run.train_score is not None or "acc" not in name:
+        return None
+    is_cross_entropy = run.curves.may_be_nats and run.val.end >= math.log(2) * (1 - score.end)
+    least = 1 - run.train.end / math.log(2)
+    if not is_cross_entropy or run.val.zero or least - score.end <= WIDE_SCORE:
+        return None
+    return f"{name} is {score.end:.3g}, while so low a training loss implies {least:.2g} or more"
 
 
 def _shortfall(
@@ -250,7 +325,7 @@ def _shortfall(
         return f"above the target of {target_loss:.4g}"
     if constant_loss is None:
         return _guessing(run, loss) if target_loss is None else None
-    if loss > NEAR_CONSTANT * constant_loss:
+    if loss - run.val.zero > NEAR_CONSTANT * (constant_loss - run.val.zero):
         return f"while a constant prediction scores {constant_loss:.4g}"
     return None
 
@@ -267,7 +342,9 @@ def _guessing(run: RunTrends, loss: float) -> str | None:
     if np.ptp(score.smooth[1:]) > max(STILL_SCORE, 1.5 * score.margin) or _has_loss_gap(run):
         return None
     is_accuracy = "acc" in name.lower()
-    if is_accuracy and score.end > NEAR_CHANCE:
+    if "map" in name.lower().split("_"):
+        is_guess = score.end < STILL_SCORE
+    elif is_accuracy and score.end > NEAR_CHANCE:
         is_guess = _names_one_class(run, score, loss)
     else:
         is_guess = score.end <= NEAR_CHANCE and (

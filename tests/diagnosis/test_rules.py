@@ -21,6 +21,7 @@ def settles(start, end, pace=4):
 RISES = settles(1.3, 0.7) + 0.025 * np.maximum(T - 8, 0)
 MEMORISES = settles(1.3, 0.05, 6)
 AT_CHANCE = {"loss": settles(0.9, math.log(2), 1), "val_loss": settles(0.8, math.log(2), 1)}
+LANGUAGE = {"loss": settles(7, 2.56), "val_loss": settles(6, 3.69)}
 CASES = {
     "flat far above": ({"loss": MEMORISES, "val_loss": settles(1.2, 0.8)}, "large_gap"),
     "creeping far above": ({"loss": MEMORISES, "val_loss": settles(1.2, 0.8, 20)}, "large_gap"),
@@ -77,6 +78,54 @@ CASES = {
         },
         "large_gap",
     ),
+    "accuracy holds, far below training's": (
+        {
+            "loss": MEMORISES,
+            "val_loss": RISES,
+            "val_calibrated_loss": settles(0.9, 0.6),
+            "accuracy": settles(0.5, 0.96),
+            "val_accuracy": settles(0.5, 0.63),
+        },
+        "overfitting",
+    ),
+    "the same, told by the training loss": (
+        {"loss": MEMORISES, "val_loss": RISES, "val_accuracy": settles(0.5, 0.63)},
+        "overfitting",
+    ),
+    "accuracy holds, near training's": (
+        {"loss": MEMORISES, "val_loss": RISES, "acc": T * 0 + 0.96, "val_acc": settles(0.5, 0.9)},
+        "overconfident",
+    ),
+    "a language model": (LANGUAGE, "large_gap"),
+    "a language model at 4.5 against 5.4": (
+        {"loss": settles(9, 4.5), "val_loss": settles(8, 5.4)},
+        "large_gap",
+    ),
+    "a language model that fits": ({**LANGUAGE, "val_loss": settles(6, 2.9)}, "good_fit"),
+    "a language model that still learns": (
+        {**LANGUAGE, "val_loss": settles(6, 3.3, 20)},
+        "still_improving",
+    ),
+    "a regression with those losses": ({**LANGUAGE, "val_mae": settles(2, 1.5)}, "good_fit"),
+    "falling by fits and starts": (
+        {
+            "loss": [1.3, 0.42, 0.25, 0.17, 0.13, 0.1, 0.09, 0.07, 0.06, 0.05, 0.05, 0.05],
+            "val_loss": [0.45, 0.26, 0.2, 0.18, 0.19, 0.14, 0.14, 0.15, 0.11, 0.11, 0.12, 0.095],
+        },
+        "still_improving",
+    ),
+    "swinging down to training loss": (
+        {"loss": MEMORISES[:10], "val_loss": [3.3, 0.9, 1.4, 1.8, 0.6, 2.3, 0.2, 1.5, 0.1, 2.8]},
+        "inconclusive",
+    ),
+    "mAP rises across a gap": (
+        {"loss": settles(7, 3), "val_loss": settles(8, 4.6, 16), "val_map": T / 80},
+        "still_improving",
+    ),
+    "a level mAP is no guess": (
+        {"loss": settles(4, 3), "val_loss": settles(4, 3.2), "val_map": T * 0 + 0.5},
+        "good_fit",
+    ),
     "validation is NaN": ({"loss": MEMORISES, "val_loss": T * np.nan}, "diverged"),
     "worse than it began": (
         {"loss": MEMORISES[:8], "val_loss": [0.5, 0.9, 0.75, 0.95, 0.8, 0.9, 0.85, 0.8]},
@@ -97,6 +146,21 @@ CASES = {
 def test_verdicts(name):
     logs, verdict = CASES[name]
     assert diagnose(logs).verdict == verdict
+
+
+@pytest.mark.parametrize("offset", [-1000, 0, 90, 110])
+@pytest.mark.parametrize(
+    ("train", "val", "verdict"),
+    [
+        (settles(-100, -120, 8), np.interp(T, [0, 15, 39], [-100, -107, -105]), "overfitting"),
+        (settles(-100, -120), settles(-100, -107), "large_gap"),
+        (settles(-100, -120), settles(-100, -119.5), "good_fit"),
+        (-100 - T / 2, -100 - T / 2.2, "still_improving"),
+        (np.r_[settles(-100, -120)[:36], [-60] * 4], settles(-100, -119), "diverged"),
+    ],
+)
+def test_a_negative_loss_is_judged_alike_wherever_it_lies(train, val, verdict, offset):
+    assert diagnose({"loss": train + offset, "val_loss": val + offset}).verdict == verdict
 
 
 def test_a_constant_does_not_call_a_model_that_ranks_its_training_data_underfit():
@@ -171,7 +235,7 @@ def test_the_gap_blames_dropout_only_where_there_is_some(has_dropout):
 
 @pytest.mark.parametrize("verdict", ["overfitting", "overconfident"])
 def test_only_a_history_is_sent_to_the_callback(verdict):
-    accuracy = settles(0.5, 0.8) if verdict == "overconfident" else 0.8 - T / 100
+    accuracy = settles(0.5, 0.9) if verdict == "overconfident" else 0.8 - T / 100
     logs = {"loss": MEMORISES, "val_loss": RISES, "val_accuracy": accuracy}
     assert diagnose(logs).verdict == verdict
     assert "EarlyStopping()" in diagnose(logs).advice
