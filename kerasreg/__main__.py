@@ -13,12 +13,13 @@ from kerasreg.diagnosis.diagnose import diagnose
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 for any verdict, and 2 where there is none to give."""
     options = _parser().parse_args(arguments)
+    log = sys.stdin.buffer if options.file == "-" else options.file
     try:
         diagnosis = diagnose(
-            options.file, target_loss=options.target_loss, validation_freq=options.validation_freq
+            log, target_loss=options.target_loss, validation_freq=options.validation_freq
         )
         if options.plot is not None:
-            if os.path.exists(options.plot) and os.path.samefile(options.plot, options.file):
+            if _is_same_file(options.plot, options.file):
                 raise ValueError("The picture would overwrite the log. Give --plot another name.")
             # Told no format, Matplotlib would add `.png` to a name without an extension.
             extension = os.path.splitext(options.plot)[1][1:]
@@ -30,13 +31,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _is_same_file(picture: str, log: str) -> bool:
+    return log != "-" and os.path.exists(picture) and os.path.samefile(picture, log)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kerasreg", description="For models that overfit.")
     summary = "Say what a training log shows, and what to try next."
     commands = parser.add_subparsers(dest="command", required=True)
     command = commands.add_parser("diagnose", help=summary, description=summary)
     command.add_argument(
-        "file", metavar="FILE", help="a CSV or JSON log of Keras, Lightning or Hugging Face"
+        "file",
+        metavar="FILE",
+        help="CSV, JSON, console text, a notebook, a TensorBoard folder, or - for standard input",
     )
     command.add_argument("--plot", metavar="OUT", help="save a picture, as .png, .svg or .pdf")
     command.add_argument("--json", action="store_true", help="print JSON in place of the report")

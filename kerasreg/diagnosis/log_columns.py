@@ -4,8 +4,9 @@ Numbers are masked arrays. A blank is masked, and a NaN that the run logged is n
 """
 
 import re
+import statistics
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,14 +25,20 @@ _COUNTERS = {
 }
 # Words that do not change which metric a name means, each with a rank: the highest is read.
 _QUALIFIERS = {"epoch": 1, "avg": -1, "average": -1, "mean": -1, "total": -1, "step": -2}
-_KEPT = ("epoch", "step", "index", "loss", "val_loss", "penalty", "learning_rate", *PENALTY_FREE)
+_KEPT = (
+    *("epoch", "step", "index", "loss", "val_loss", "penalty", "learning_rate", "grad_norm"),
+    *PENALTY_FREE,
+)
+_FEW_COLUMNS = 100
+_MOST_CELLS = 20_000_000
 _PHASE_NAMES = ("phase", "split", "stage", "mode", "set", "subset")
 
 # `CSVLogger` writes NA at an epoch without validation.
-_BLANKS = {"", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--"}
+_BLANKS = {"", "na", "n/a", "#n/a", "<na>", "none", "null", "-", "--", "#na#", "no log"}
 # What `str` makes of a PyTorch, TensorFlow or NumPy scalar.
 _WRAPPED = re.compile(r"(?:tensor|tf\.tensor|array|np\.float\d+)\(([^,)]+).*")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
+_DECIMAL = re.compile(r"-?\d++[.,]\d++(e[-+]\d++)?")
 _BLANK_OR_NAN = (
     "'val_loss' holds no number, and a data frame cannot tell a blank from NaN. If the run had "
     "validation data, it diverged. The log's file tells which."
@@ -54,6 +61,55 @@ class Table(NamedTuple):
     nan_may_be_blank: bool = True
     # Files and frames may have rows with nothing in them. In a history every entry is an epoch.
     has_empty_rows: bool = True
+    # The number of a run's first epoch, 0 or 1, where the format fixes it.
+    first_epoch: int | None = None
+    # False where the format is another framework's.
+    from_keras: bool = True
+    # What the user should know of how the log was read.
+    notes: tuple[str, ...] = ()
+
+
+def from_rows(rows: Sequence[Mapping[Any, Any]]) -> Table:
+    names = dict.fromkeys(name for row in rows for name in row)
+    if not any(map(is_loss, names)):
+        return Table([Column(str(name), []) for name in names])
+    check_size(len(rows), len(names))
+    columns = [Column(str(name), [row.get(name) for row in rows]) for name in names]
+    # Where rows omit their missing keys, a NaN was really logged.
+    return Table(columns, nan_may_be_blank=all(len(row) == len(names) for row in rows))
+
+
+def check_size(rows: int, columns: int) -> None:
+    """Rows that each bring new names would fill a table that grows with the square of the log."""
+    if columns > _FEW_COLUMNS and rows * columns > _MOST_CELLS:
+        raise ValueError(
+            f"The log has {columns} names in {rows} rows, which is over the limit of "
+            f"{_MOST_CELLS:,} cells. Keep the epoch, the losses and the accuracy."
+        )
+
+
+def several_runs(count: int, which: str = "last") -> str:
+    return f"The log holds {count} runs. Only the {which} is judged."
+
+
+def is_cut_off(last: str, earlier: Sequence[str], ends_line: bool) -> bool:
+    """Whether the number that ends a log stops short, to judge by the `earlier` ones like it."""
+    earlier = [text for text in earlier[-20:] if _DECIMAL.fullmatch(text)]
+    if not earlier or not re.fullmatch(r"-?[\d.,]*+(e[-+]?\d?)?", last) or not last:
+        return False
+    if not last[-1].isdigit():
+        return True
+    if ends_line:
+        return False
+    if "e" in earlier[-1]:
+        # 9.5e-05 loses its size with its exponent, and 0.0001 never had one.
+        return "e" in last or not last.lstrip("-").startswith("0")
+    digits = len(re.sub(r"\D", "", last).lstrip("0"))
+    return digits < 4 and _decimals(last) < statistics.median_low(map(_decimals, earlier))
+
+
+def _decimals(number: str) -> int:
+    return len(number.replace(",", ".").partition(".")[2])
 
 
 def words(name: object) -> list[str]:
@@ -68,7 +124,8 @@ def side_of(name: object) -> str | None:
 
 
 def is_loss(name: object) -> bool:
-    return "loss" in words(name)
+    # YOLOv10 names its losses as `box_om` and `box_oo`.
+    return "loss" in words(name) or bool(re.search(r"/(box|cls|dfl)_o[mo]\b", str(name)))
 
 
 def choose_columns(table: Sequence[Column]) -> tuple[dict[str, Column], list[str]]:
@@ -161,23 +218,6 @@ def split_phases(columns: list[Column]) -> list[Column]:
     return columns
 
 
-def without_summaries(columns: list[Column]) -> list[Column]:
-    """Hugging Face ends a run with a summary, whose `train_loss` is the whole run's mean.
-
-    An evaluation after it may be of the best checkpoint, or of test data, and is left out too.
-    """
-    cells = dict(columns)
-    if "train_runtime" not in cells:
-        return columns
-    summaries = np.flatnonzero(is_filled(cells["train_runtime"]))
-    end = int(summaries[-1]) if len(summaries) else None
-    trains_on = "loss" in cells and is_filled(cells["loss"][end:]).any()
-    has_evaluated = "eval_loss" in cells and is_filled(cells["eval_loss"][:end]).any()
-    if trains_on or not has_evaluated:
-        end = None
-    return [Column(name, values[:end]) for name, values in columns if name != "train_loss"]
-
-
 def _by_side(column: Column, row_sides: list[str | None]) -> list[Column]:
     is_metric = {"loss", "acc", "accuracy", "auc"} & set(words(column.name))
     if not is_metric or side_of(column.name):
@@ -196,7 +236,7 @@ def read_numbers(column: Column, is_count: bool = False) -> np.ma.MaskedArray:
     cells = column.cells
     try:
         values = np.asarray(cells, dtype=float).reshape(len(cells))
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return _read_text(column, is_count)
     blank = np.zeros(len(values), dtype=bool)
     if np.isnan(values).any():

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kerasreg.diagnosis.curves import Curves, read_curves
+from kerasreg.diagnosis.curves import Curves, may_be_cross_entropy, read_curves
+from kerasreg.diagnosis.frameworks import translate
 from kerasreg.diagnosis.log_columns import (
     Column,
     Numbers,
@@ -13,8 +14,9 @@ from kerasreg.diagnosis.log_columns import (
     choose_columns,
     mask_blanks,
     read_numbers,
+    several_runs,
     split_phases,
-    without_summaries,
+    words,
 )
 from kerasreg.diagnosis.rules import MIN_EPOCHS
 from kerasreg.diagnosis.timeline import (
@@ -29,6 +31,7 @@ from kerasreg.diagnosis.timeline import (
 )
 
 _ESSENTIAL = ("loss", "val_loss", "epoch", "step")
+_LARGEST_COUNT = 1e15
 
 
 def read_log(
@@ -38,20 +41,25 @@ def read_log(
     with_penalties: bool = False,
 ) -> tuple[Curves, list[str]]:
     """The curves, and notes on how they were read. `epochs` are a `History`'s own numbers."""
-    raw = without_summaries(split_phases(table.columns))
-    columns, notes = choose_columns(raw)
+    table = translate(table._replace(columns=split_phases(table.columns)))
+    columns, choices = choose_columns(table.columns)
+    notes = [*table.notes, *choices]
     numbers = _read_columns(columns)
     if table.nan_may_be_blank:
-        numbers, doubts = mask_blanks(numbers, raw)
+        numbers, doubts = mask_blanks(numbers, table.columns)
         notes += doubts
     if epochs:
         numbers["epoch"] = np.ma.masked_array(epochs, False, dtype=float)
-    is_zero_based = bool(epochs)
-    numbers = _of_one_length(numbers, validation_freq, is_zero_based)
+    first_epoch = 0 if epochs else table.first_epoch
+    numbers = _of_one_length(numbers, validation_freq, first_epoch)
+    _mark_dead_steps(numbers)
     numbers = _without_empty_columns(numbers)
     if table.has_empty_rows or "epoch" in columns:
         numbers = _without_empty_rows(numbers)
-    timeline = read_timeline(numbers, is_zero_based)
+    numbers = _with_batches_averaged(numbers)
+    if first_epoch != 0:
+        numbers = _without_empty_columns(_without_first_evaluation(numbers, first_epoch))
+    timeline = read_timeline(numbers, first_epoch)
     _mask_later_evaluations(numbers, timeline)
     if validation_freq is not None and "val_loss" in numbers:
         is_skipped = ~is_due(timeline.epochs, validation_freq) & np.isnan(numbers["val_loss"].data)
@@ -59,10 +67,15 @@ def read_log(
         numbers = _without_empty_columns(numbers)
     start, runs = last_run(numbers, timeline)
     if runs > 1:
-        notes.append(f"The log holds {runs} runs, one after another. Only the last is judged.")
+        notes.append(several_runs(runs))
         numbers = _without_empty_columns({key: column[start:] for key, column in numbers.items()})
-        timeline = read_timeline(numbers, is_zero_based)
-    return _summarise(numbers, timeline, with_penalties), [*notes, *_cautions(numbers, timeline)]
+        timeline = read_timeline(numbers, first_epoch)
+    curves = dataclasses.replace(
+        _summarise(numbers, timeline, with_penalties),
+        from_keras=table.from_keras and "step" not in numbers,
+        may_be_nats=may_be_cross_entropy("_".join(words(name)) for name, _ in table.columns),
+    )
+    return curves, [*notes, *_cautions(numbers, timeline, table.from_keras)]
 
 
 def _read_columns(columns: dict[str, Column]) -> Numbers:
@@ -74,10 +87,16 @@ def _read_columns(columns: dict[str, Column]) -> Numbers:
             # The losses can be judged without a rate or an accuracy that is not a number.
             if key in _ESSENTIAL:
                 raise
+    for key in ("epoch", "step"):
+        counts = numbers[key].compressed() if key in numbers else np.empty(0)
+        if (np.abs(counts) > _LARGEST_COUNT).any():
+            raise ValueError(f"{columns[key].name!r} holds numbers too large to count {key}s.")
     return numbers
 
 
-def _of_one_length(numbers: Numbers, validation_freq: Frequency, is_zero_based: bool) -> Numbers:
+def _of_one_length(
+    numbers: Numbers, validation_freq: Frequency, first_epoch: int | None
+) -> Numbers:
     """Spreads a history's validation lists over its epochs. Other odd lengths are left out."""
     count = len(numbers.get("val_loss", []))
     length = len(numbers.get("loss", [])) or count
@@ -88,7 +107,7 @@ def _of_one_length(numbers: Numbers, validation_freq: Frequency, is_zero_based: 
         )
     whole = {key: column for key, column in numbers.items() if len(column) == length}
     if 0 < count < length:
-        epochs = read_timeline(whole, is_zero_based).epochs
+        epochs = read_timeline(whole, first_epoch).epochs
         rows = validated_rows(epochs, count, validation_freq)
         for key, column in numbers.items():
             if len(column) == count and key not in ("epoch", "step", "index"):
@@ -110,6 +129,63 @@ def _without_empty_rows(numbers: Numbers) -> Numbers:
     return {key: column[rows] for key, column in numbers.items()}
 
 
+def _mark_dead_steps(numbers: Numbers) -> None:
+    """Hugging Face logs a loss that is not finite as 0. The gradient's norm gives it away."""
+    norm = numbers.pop("grad_norm", None)
+    if norm is not None and "loss" in numbers:
+        numbers["loss"][(numbers["loss"].filled(1) == 0) & ~np.isfinite(norm.data)] = np.nan
+
+
+def _with_batches_averaged(numbers: Numbers) -> Numbers:
+    """Makes one validation of each stretch of rows that hold its single batches.
+
+    Lightning logs these with no epoch, and with a count of validation batches as the step.
+    """
+    rows, trained = logged_rows(numbers, "val_loss"), logged_rows(numbers, "loss")
+    if "epoch" not in numbers or "step" not in numbers or len(rows) < 2 or not len(trained):
+        return numbers
+    epochs, steps = numbers["epoch"].filled(-1)[rows], numbers["step"].filled(-1)[rows]
+    goes_on = (np.diff(rows) == 1) & (np.diff(epochs) == 0) & np.isin(np.diff(steps), (0, 1))
+    is_undated = (epochs == -1).all() and np.median(np.diff(steps)) == 1
+    if np.isin(rows, trained).any() or not (is_undated or goes_on.mean() >= 0.5):
+        return numbers
+    starts = np.flatnonzero(np.append(True, ~goes_on))
+    sizes, firsts = np.diff(starts, append=len(rows)), rows[starts]
+    for key in (key for key in numbers if key.startswith("val_")):
+        batches = numbers[key][rows]
+        if not np.ma.is_masked(batches):
+            numbers[key][firsts] = np.add.reduceat(batches.data, starts) / sizes
+    # A validation takes its time from the training before it. Where only each epoch's mean is
+    # logged, that row comes after the validation.
+    nearest = np.searchsorted(trained, firsts) - int(trained[0] < rows[0])
+    for key in ("epoch", "step") if is_undated else ("step",):
+        numbers[key][firsts] = numbers[key][trained[np.minimum(nearest, len(trained) - 1)]]
+    keep = np.ones(len(numbers["step"]), dtype=bool)
+    keep[rows] = False
+    keep[firsts[nearest < len(trained)]] = True
+    return {key: column[keep] for key, column in numbers.items()}
+
+
+def _without_first_evaluation(numbers: Numbers, first_epoch: int | None) -> Numbers:
+    """Drops a validation made before any training, as by Hugging Face's `eval_on_start`."""
+    rows, trained = logged_rows(numbers, "val_loss"), logged_rows(numbers, "loss")
+    counters = [numbers[key].filled(0) for key in ("epoch", "step") if key in numbers]
+    if len(rows) < 2 or not counters or trained.min(initial=rows[1]) <= rows[0]:
+        return numbers
+    is_at_start = np.all([counter == 0 for counter in counters], axis=0)
+    if "step" in numbers:
+        is_untrained = first_epoch == 1 or counters[-1][rows[1]] > 1
+    else:
+        is_untrained = (
+            first_epoch == 1 or np.isin(counters[0][rows[1:]], counters[0][trained]).all()
+        )
+    if not is_at_start[rows[0]] or not is_untrained:
+        return numbers
+    if "step" not in numbers and is_at_start[trained].any():
+        return numbers
+    return {key: column[rows[0] + 1 :] for key, column in numbers.items()}
+
+
 def _mask_later_evaluations(numbers: Numbers, timeline: Timeline) -> None:
     """Drops a Lightning `validate` made after `fit`: it may be of other weights or data."""
     rows = logged_rows(numbers, "val_loss")
@@ -121,7 +197,7 @@ def _mask_later_evaluations(numbers: Numbers, timeline: Timeline) -> None:
         numbers["val_loss"][last_trained + 1 :] = np.ma.masked
 
 
-def _cautions(numbers: Numbers, timeline: Timeline) -> list[str]:
+def _cautions(numbers: Numbers, timeline: Timeline, from_keras: bool) -> list[str]:
     if timeline.steps is not None:
         return []
     rows = logged_rows(numbers, "val_loss")
@@ -133,7 +209,7 @@ def _cautions(numbers: Numbers, timeline: Timeline) -> list[str]:
         )
     trained = logged_rows(numbers, "loss")
     unlogged = len(timeline.epochs) - 1 - max(rows.max(initial=0), trained.max(initial=0))
-    if unlogged > 0:
+    if unlogged > 0 and from_keras:
         notes.append(
             f"The log goes on without losses after epoch {timeline.epochs[-1 - unlogged] + 1}. "
             "pandas saves NaN as a blank, so the run may have diverged there."
@@ -172,7 +248,6 @@ def _summarise(numbers: Numbers, timeline: Timeline, with_penalties: bool) -> Cu
         steps=None if steps is None else steps[points].astype(int),
         train_logged=train_logged,
         first_train=curves.first_train if first_train is None else first_train,
-        from_keras="step" not in numbers,
     )
 
 

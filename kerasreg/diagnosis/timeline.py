@@ -25,17 +25,17 @@ class Timeline:
     ends_epoch: np.ndarray
 
 
-def read_timeline(numbers: Numbers, is_zero_based: bool) -> Timeline:
+def read_timeline(numbers: Numbers, first_epoch: int | None) -> Timeline:
+    """`first_epoch` is the number that the log gives a run's first epoch, if that is known."""
     length = len(next(iter(numbers.values())))
     counted, steps = _filled(numbers.get("epoch")), _filled(numbers.get("step"))
     if counted is None:
         moments = np.arange(length) if steps is None else steps
         return Timeline(np.arange(length), steps, moments, np.full(length, steps is None))
     # Keras and Lightning number epochs from 0. Hugging Face counts how many are done, in fractions.
-    if not is_zero_based and (counted.min() == 1 or (counted % 1).any()):
-        epochs = np.maximum(np.ceil(counted) - 1, 0)
-    else:
-        epochs = counted
+    if first_epoch is None:
+        first_epoch = int(counted.min() == 1 or (counted % 1).any())
+    epochs = np.maximum(np.ceil(counted) - 1, 0) if first_epoch == 1 else counted
     moments = counted
     if steps is not None:
         # Steps may start again in each epoch.

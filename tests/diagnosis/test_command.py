@@ -1,8 +1,10 @@
 import importlib.metadata
+import io
 import json
 import tomllib
 
 import pytest
+from known_run import printed
 from support import ROOT
 
 from kerasreg.__main__ import main
@@ -28,6 +30,14 @@ def test_json_and_a_picture(tmp_path, capsys):
     result = json.loads(capsys.readouterr().out)
     assert (result["verdict"], result["best_epoch"]) == ("overfitting", 1)
     assert "best (epoch 2)" in (tmp_path / "curves.svg").read_text()
+
+
+def test_standard_input(tmp_path, monkeypatch, capsys):
+    text = printed("Epoch {n}/20\r\n5/5 ━━ 1s 2ms/step - loss: {loss} - val_loss: {val}\r\n")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    (tmp_path / "curves.svg").write_text("an earlier picture")
+    assert main(["diagnose", "-", "--json", "--plot", "curves.svg"]) == 0
+    assert json.loads(capsys.readouterr().out)["best_epoch"] == 7
 
 
 def test_validation_freq_as_a_list(tmp_path, capsys):

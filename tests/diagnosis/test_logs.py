@@ -7,14 +7,11 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from known_run import ACCURACY, LOSS, VAL, T, assert_is_the_run, printed
 
 from kerasreg import diagnose
 from kerasreg.diagnosis import parsing
 
-T = np.arange(20)
-LOSS = (0.1 + np.exp(-T / 4)).round(4)
-VAL = (0.4 + np.exp(-T / 2) + 0.03 * np.maximum(T - 7, 0)).round(4)
-ACCURACY = (1 - VAL / 2).round(4)
 FRAME = pd.DataFrame({"epoch": T, "loss": LOSS, "val_accuracy": ACCURACY, "val_loss": VAL})
 CSV = FRAME.to_csv(index=False, lineterminator="\n")
 HEADER, *ROWS = CSV.splitlines()
@@ -33,14 +30,6 @@ def read(tmp_path):
         return diagnose(path, **options)
 
     return from_file
-
-
-def assert_is_the_run(diagnosis, rows=slice(None)):
-    np.testing.assert_array_equal(diagnosis.curves.epochs, T[rows])
-    np.testing.assert_allclose(diagnosis.curves.train, LOSS[rows])
-    np.testing.assert_allclose(diagnosis.curves.val, VAL[rows])
-    assert diagnosis.verdict == "overfitting"
-    assert diagnosis.best_epoch == T[rows][VAL[rows].argmin()]
 
 
 def long_form():
@@ -66,6 +55,9 @@ SAVED = {
     "empty rows": lines(HEADER, "", *ROWS[:9], ",,,", *ROWS[9:], ",,,", ",,,"),
     "a resume": lines(HEADER, *ROWS[:9], "9,5,0.1,5", "10,5,0.1,5", *ROWS[9:]),
     "a line being written": CSV + "20,0.1",
+    "no last newline": CSV.rstrip(),
+    "a title with a value": lines("Best val_loss: 0.43 at epoch 8", HEADER, *ROWS),
+    "a JSON line being written": FRAME.to_json(orient="records", lines=True) + '{"epoch": 20, "lo',
     "newest first": lines(HEADER, *ROWS[::-1]),
     "epochs from one": FRAME.assign(epoch=T + 1).to_csv(index=False),
     "no epochs": pd.DataFrame(HISTORY).to_csv(),
@@ -172,6 +164,106 @@ def test_a_breakdown_in_rows_per_step(make_rows, read):
         assert "since epoch 11" in diagnosis.evidence
 
 
+@pytest.mark.parametrize("end", ["0.", "0.\n", "0", "0.0", "0.41", "1.2e-", "-"])
+def test_a_last_number_that_is_cut_off_is_left_out(end, read):
+    diagnosis = read(f"{CSV}20,0.1,0.5,{end}")
+    assert_is_the_run(diagnosis)
+    assert "cut off" in diagnosis.notes[0]
+
+
+def test_a_number_that_lost_its_exponent_is_left_out(read):
+    log = "loss,val_loss\n" + "".join(f"{x:.6e},{x:.6e}\n" for x in LOSS * 1e-5)
+    assert [len(read(log[:-lost]).curves.val) for lost in (1, 2, 5)] == [20, 19, 19]
+
+
+@pytest.mark.parametrize("dead_evaluation", [[], [{"eval_loss": 0.1, "epoch": 21, "step": 2100}]])
+def test_hugging_face_logs_a_dead_run_as_zero(dead_evaluation, read):
+    rows = [{**row, "grad_norm": 1.5} if "loss" in row else row for row in hugging_face_rows()[:-2]]
+    rows[3]["grad_norm"] = np.nan  # One step that half precision skipped.
+    assert_is_the_run(diagnose(rows))
+    rows += [{"loss": 0.0, "grad_norm": np.nan, "epoch": 21, "step": 2100}, *dead_evaluation]
+    frame = pd.DataFrame(rows)
+    for diagnosis in (read(json.dumps(rows)), read(frame.to_csv()), diagnose(frame)):
+        assert diagnosis.verdict == "diverged"
+        assert "since epoch 21" in diagnosis.evidence
+
+
+def test_an_evaluation_before_training_is_left_out(read):
+    first = {"epoch": 0, "step": 0}
+    assert_is_the_run(diagnose([{**first, "eval_loss": 2.0}, *hugging_face_rows()]))
+    assert_is_the_run(diagnose([{**first, "val_loss": 2.0}, *lightning_rows()]))
+    assert_is_the_run(read("epoch,loss,val_loss\n0,,2.0\n" + printed("{n},{loss},{val}\n")))
+
+
+def test_hugging_face_counts_epochs_from_one_wherever_the_log_starts():
+    rows = [row for row in hugging_face_rows() if row["epoch"] > 2 and row["epoch"] % 1 == 0]
+    assert diagnose(rows).best_epoch == VAL.argmin()
+
+
+@pytest.mark.parametrize("name", ["val_loss", "val_loss_step"])
+@pytest.mark.parametrize("training", ["on_step", "on_epoch", "with epochs"])
+def test_validation_batches_are_averaged(name, training, read):
+    rows = []
+    for t in T.tolist():
+        trained = [{"epoch": t, "step": 40 * t + 39, "train_loss": LOSS[t]}]
+        dated = {"epoch": t} if training == "with epochs" else {}
+        batches = [
+            {**dated, "step": 3 * t + batch, name: VAL[t] + wobble}
+            for batch, wobble in enumerate((0.2, 0.1, -0.3))
+        ]
+        rows += batches + trained if training == "on_epoch" else trained + batches
+    frame = pd.DataFrame(rows)
+    for diagnosis in (read(frame.to_csv(index=False)), diagnose(frame), diagnose(rows)):
+        assert_is_the_run(diagnosis)
+
+
+@pytest.mark.parametrize("metric", ["metrics/mAP50-95(B)", "metrics/mAP_0.5:0.95"])
+def test_ultralytics_sums_the_parts_that_both_sets_have(metric, read):
+    parts = {
+        "epoch": T + 1,
+        "train/box_loss": LOSS / 4,
+        "train/cls_loss": LOSS * 3 / 4,
+        "train/sem_loss": 9.0,
+        "metrics/mAP50(B)": 0.99,
+        metric: ACCURACY,
+        "val/box_loss": VAL / 2,
+        "val/cls_loss": VAL / 2,
+    }
+    diagnosis = read(pd.DataFrame(parts).to_csv(index=False).replace(",", ",     "))
+    assert_is_the_run(diagnosis)
+    np.testing.assert_allclose(diagnosis.curves.ranking, ACCURACY)
+    assert not diagnosis.curves.from_keras
+    assert_is_the_run(read(pd.DataFrame(parts).to_csv().replace("_loss", "_om")))
+    overflowing = diagnose({**parts, "val/sem_loss": T + np.inf, "train/sem_loss": T + 9.0})
+    assert_is_the_run(overflowing)
+    assert "overflows" in overflowing.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("floor", "accuracy", "extra", "verdict"),
+    [
+        (0.8, 0.96, {}, "good_fit"),
+        (0.8, 0.96, {"time": T}, "good_fit"),
+        (0.8, 0.75, {"time": T}, "large_gap"),
+        (0.25, 0.93, {}, "large_gap"),
+    ],
+)
+def test_an_ultralytics_classifier_that_applies_softmax_twice(floor, accuracy, extra, verdict):
+    fall = np.exp(-T / 2)
+    log = {"train/loss": fall + 0.01, "val/loss": floor + fall / 2, **extra}
+    diagnosis = diagnose({**log, "metrics/accuracy_top1": accuracy - fall / 4})
+    assert diagnosis.verdict == verdict
+    assert ("softmax twice" in str(diagnosis.notes)) == (verdict == "good_fit")
+
+
+@pytest.mark.parametrize("finder", ["0,4.9,#na#", "0,4.9,#na#,00:07"])
+def test_fastai_with_its_rate_finder(finder, read):
+    header = "epoch,train_loss,valid_loss,accuracy,time"
+    diagnosis = read(lines(header, finder, header) + printed("{t},{loss},{val},{acc},00:05\n"))
+    assert_is_the_run(diagnosis)
+    np.testing.assert_allclose(diagnosis.curves.ranking, ACCURACY)
+
+
 def test_a_blank_is_missing_and_a_written_nan_is_not(read):
     for blank in ("", "NA"):
         assert_is_the_run(read(f"{CSV}20,0.1,{blank},{blank}\n"))
@@ -214,7 +306,8 @@ def test_a_test_loss_stands_in_for_validation_and_says_so(read):
         ("", "empty"),
         (HEADER, "no value"),
         ("a,b\n1,2\n", "neither 'loss' nor 'val_loss'"),
-        ("Epoch 1/2\n5/5 - 1s - loss: 0.5 - val_loss: 0.6\n", "in a header"),
+        ("Epoch 1/2\nTraceback (most recent call last):\n", "or in lines such as"),
+        pytest.param(json.dumps([{f"loss_{n}": 1} for n in range(5000)]), "limit", id="many names"),
         pytest.param("loss " * 30_000, "in a header", id="one long line"),
         (pickle.dumps(HISTORY), "pickle"),
         (json.dumps(HISTORY)[:-9], "not valid JSON"),
