@@ -19,7 +19,7 @@ _TOKEN = re.compile(
         (?:e[-+]?\d++)?|-?(?:nan|inf)\b)
         (?:\ ?/\ *+(?P<total>\d++)(?!\.\d))?(?P<percent>\ ?%)?(?P<decimals>,\d)?
     | (?P<word>[^\W\d][\w@]*+)
-    | [,;|]
+    | [,;|] | \](?=\ ?[^\W\d])
     """,
     re.VERBOSE | re.IGNORECASE,
 )

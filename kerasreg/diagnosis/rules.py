@@ -116,6 +116,11 @@ def find_verdict(curves: Curves, constant_loss: float | None, target_loss: float
             f"A trend takes {MIN_EPOCHS} validations to show, and the run has {finite.sum()}.",
             "Train for longer, or validate more often.",
         )
+    if not curves.val[finite].any():
+        return unsure(
+            "Validation loss is exactly 0 throughout, so it was probably not computed.",
+            "Check that the validation data is not empty, and that the loss suits the labels.",
+        )
     run = RunTrends.of(curves.where(finite))
     shortfall = _shortfall(run, constant_loss, target_loss)
     is_stuck = shortfall is not None and not (run.train or run.val).is_falling

@@ -126,6 +126,7 @@ CASES = {
         {"loss": settles(4, 3), "val_loss": settles(4, 3.2), "val_map": T * 0 + 0.5},
         "good_fit",
     ),
+    "validation is always zero": ({"loss": MEMORISES, "val_loss": T * 0}, "inconclusive"),
     "validation is NaN": ({"loss": MEMORISES, "val_loss": T * np.nan}, "diverged"),
     "worse than it began": (
         {"loss": MEMORISES[:8], "val_loss": [0.5, 0.9, 0.75, 0.95, 0.8, 0.9, 0.85, 0.8]},
