@@ -12,7 +12,7 @@ from kerasreg._core.anatomy import is_kernel
 from kerasreg._core.keras_internals import FusedUpdate, variable_index
 from kerasreg._core.optimizer_extension import Extension, base_class
 from kerasreg._core.optimizer_parts import scaled_like
-from kerasreg._core.penalties import TrainingPenalty
+from kerasreg._core.penalties import TrainingPenalty, own_regularizer
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.tensors import Tensor
 from kerasreg.regularizers import ElasticNet, GroupLasso
@@ -42,6 +42,16 @@ class _Kink:
             return ops.sign(w)
         return w * ops.divide_no_nan(1.0, self.norms(w))
 
+    def slope(self, subgradient: Tensor, w: Tensor) -> Tensor:
+        """What the penalty's gradient lacks where weights are zero."""
+        if self.autodiff_slope_at_zero:
+            subgradient -= self.autodiff_slope_at_zero * ops.cast(ops.equal(w, 0), w.dtype)
+        return subgradient * self.strength
+
+    def offset(self, subgradient: Tensor, w: Tensor, radius: Tensor) -> Tensor:
+        """The way from the weights to their hidden place. `shrink` goes back."""
+        return radius * (subgradient + self.direction(w))
+
     def shrink(self, z: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
         """The weights, exactly zero in the dead zone, and the subgradient where they are zero."""
         if self.group_norms is None:
@@ -54,9 +64,62 @@ class _Kink:
         return z * kept, z * (is_dead / radius)
 
 
-def _kink_of(regularizer: Any) -> _Kink | None:
+@dataclasses.dataclass(frozen=True)
+class _SparseGroups:
+    """A lasso and a group lasso on one weight. It shrinks by the first and then by the second.
+
+    Their subgradients are stored as one sum. The group's is zero unless the lasso's is 1 or -1, and
+    then has that sign, so clipping parts them again.
+    """
+
+    lasso: _Kink
+    groups: _Kink
+
+    def norms(self, w: Tensor) -> Tensor:
+        return self.lasso.norms(w)
+
+    def slope(self, subgradient: Tensor, w: Tensor) -> Tensor:
+        single = ops.clip(subgradient, -1, 1)
+        return self.lasso.slope(single, w) + self.groups.slope(subgradient - single, w)
+
+    def offset(self, subgradient: Tensor, w: Tensor, radius: Tensor) -> Tensor:
+        single = ops.clip(subgradient, -1, 1)
+        grouped = self.groups.offset(subgradient - single, w, self._group_radius(w, radius))
+        return self.lasso.offset(single, w, radius) + grouped
+
+    def shrink(self, z: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+        thinned, single = self.lasso.shrink(z, radius)
+        weights, grouped = self.groups.shrink(thinned, self._group_radius(z, radius))
+        return weights, single + ops.sign(thinned) - ops.sign(weights) + grouped
+
+    def _group_radius(self, w: Tensor, radius: Tensor) -> Tensor:
+        """The norm of a group in which each weight is `radius`."""
+        return radius * self.groups.norms(ops.ones_like(w))
+
+
+def _kink_of(regularizer: Any) -> _Kink | _SparseGroups | None:
     if isinstance(regularizer, TrainingPenalty):
-        return _kink_of(regularizer.in_training)
+        # Two open recipes can have a penalty on one weight. The training model's counts.
+        inner = regularizer.own
+        is_inner = isinstance(inner, TrainingPenalty) and inner.is_training()
+        is_inner = is_inner and not regularizer.is_training()
+        return _kink_of(inner if is_inner else regularizer.in_training)
+    kink = _own_kink(regularizer)
+    # A feature penalty holds the regularizer that it was added to.
+    other = _own_kink(getattr(regularizer, "other", None))
+    if kink is None or other is None:
+        return kink
+    if other.group_norms is None:
+        return _SparseGroups(other, kink)
+    if regularizer.other.axis not in ((1,), (-1,)):
+        raise ValueError(
+            "Proximal cannot combine `feature_penalty` with a GroupLasso over another axis of the "
+            "same kernel, as their groups overlap. Leave one of them out."
+        )
+    return dataclasses.replace(kink, strength=kink.strength + other.strength)
+
+
+def _own_kink(regularizer: Any) -> _Kink | None:
     if isinstance(regularizer, ElasticNet):
         kink = _Kink(regularizer.strength * regularizer.l1_ratio)
     elif isinstance(regularizer, GroupLasso):
@@ -106,9 +169,7 @@ class Proximal(FusedUpdate, Extension):
         super().build(variables)
         regularizers = [getattr(v, "regularizer", None) for v in variables]
         has_state = [_kink_of(regularizer) is not None for regularizer in regularizers]
-        if not any(
-            _kink_of(getattr(regularizer, "own", regularizer)) for regularizer in regularizers
-        ):
+        if not any(_kink_of(own_regularizer(regularizer)) for regularizer in regularizers):
             # The penalty is a recipe's, which may come later and is not in a saved file.
             has_state = list(map(is_kernel, variables))
         # Where a weight is zero, the subgradient in units of the strength. Elsewhere zero.
@@ -121,7 +182,7 @@ class Proximal(FusedUpdate, Extension):
             for index, (variable, needed) in enumerate(zip(variables, has_state))
         ]
 
-    def _kink(self, index: int) -> _Kink | None:
+    def _kink(self, index: int) -> _Kink | _SparseGroups | None:
         """The corner in a variable's penalty. It is not cached, because a recipe changes it."""
         variable = self.known_variables()[index]
         kink = _kink_of(getattr(variable, "regularizer", None))
@@ -158,12 +219,10 @@ class Proximal(FusedUpdate, Extension):
         kink = self._kink(index)
         if kink is None or gradient is None:
             return gradient
-        slope = ops.convert_to_tensor(self._subgradients[index])
-        if kink.autodiff_slope_at_zero:
-            slope -= kink.autodiff_slope_at_zero * ops.cast(ops.equal(variable, 0), variable.dtype)
+        slope = kink.slope(ops.convert_to_tensor(self._subgradients[index]), variable)
         # Keras scales the penalty's share of a gradient in the same way.
         scale = (self.loss_scale_factor or 1.0) / replica_count()
-        return ops.add(ops.convert_to_tensor(gradient), slope * (kink.strength * scale))
+        return ops.add(ops.convert_to_tensor(gradient), slope * scale)
 
     def around_update(self, variables: list[Any], update: Callable[[], None]) -> None:
         kinks = [(variable, self._kink(variable_index(self, variable))) for variable in variables]
@@ -172,12 +231,12 @@ class Proximal(FusedUpdate, Extension):
         for variable, kink, before in penalized:
             self._shrink(variable, kink, before)
 
-    def _shrink(self, variable: Any, kink: _Kink, before: Tensor) -> None:
+    def _shrink(self, variable: Any, kink: _Kink | _SparseGroups, before: Tensor) -> None:
         index, stepped = variable_index(self, variable), _value(variable)
         # The dead zone follows the largest step so far, which suits any optimizer and data scale.
         step = ops.mean(kink.norms(stepped - before))
         radius = ops.maximum(self._radii[index], _RADIUS_IN_STEPS * step + _MIN_RADIUS)
-        z = stepped + radius * ops.add(self._subgradients[index], kink.direction(before))
+        z = stepped + kink.offset(ops.convert_to_tensor(self._subgradients[index]), before, radius)
         weights, subgradient = kink.shrink(z, radius)
         self.assign(variable, weights)
         self.assign(self._subgradients[index], subgradient)

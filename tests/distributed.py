@@ -27,6 +27,7 @@ from test_proximal import assert_lasso, decay, problem
 
 import kerasreg
 from kerasreg.callbacks import EarlyStopping
+from kerasreg.surgery.ensemble.averaging import average
 
 
 def engine_scope():
@@ -102,6 +103,28 @@ def a_recipe_is_the_step_by_hand():
     assert model.layers[2].rate == 0.1
 
 
+def copies_keep_the_strategy():
+    """They are made, and trained, outside its scope."""
+    (x, y), _ = noisy_classes()
+    with engine_scope():
+        model = classifier(keras.layers.Dense(16, "relu"), keras.layers.BatchNormalization())
+        bare = keras.Sequential([keras.layers.Dense(16, "relu"), keras.layers.Dense(3, "softmax")])
+        bare.compile(keras.optimizers.Adam(0.03), model.loss)
+    copies = [
+        kerasreg.regularize(model, dropout=0.1, dropconnect=0.1, normalization="layer"),
+        kerasreg.regularize(model, ensemble=2, weight_decay=0.1),
+        kerasreg.regularize(bare, ensemble=2),
+    ]
+    for copy in copies:
+        losses = copy.fit(x, y, epochs=3, batch_size=24, verbose=0).history["loss"]
+        assert losses[-1] < losses[0]
+    with kerasreg.recipe(model, dropout=0.2, mixup=0.2, verbose=0):
+        model.fit(x, y, batch_size=24, verbose=0)
+    for copy in (*copies, kerasreg.strip(copies[1]), average([copies[0], model], x[:2])):
+        assert copy.distribute_strategy.num_replicas_in_sync == 2
+        assert all(len(weight.value.values) == 2 for weight in copy.weights)
+
+
 def stop_decisions():
     train, val = noisy_classes()
     decisions = []
@@ -121,6 +144,8 @@ def stop_decisions():
 
 
 alone = None if ENGINE == "processes" else stop_decisions()
+if ENGINE == "mirrored":
+    copies_keep_the_strategy()
 keras.utils.set_random_seed(0)
 with engine_scope():
     every_layer_trains()

@@ -173,3 +173,32 @@ def test_mistakes_are_errors():
     for bad in ("adamm", None, 3, Proximal("sgd")):
         with pytest.raises(ValueError, match="`optimizer`"):
             Proximal(bad)
+
+
+def sparse_group_lasso(x, y, l1, group):
+    """By proximal gradient descent on the whole data (Simon et al. 2013)."""
+    step, w = y.size / (2 * np.linalg.norm(x, 2) ** 2), np.zeros((x.shape[1], y.shape[1]))
+    for _ in range(2000):
+        w = w - step * 2 * x.T @ (x @ w - y) / y.size
+        w = np.sign(w) * np.maximum(np.abs(w) - step * l1, 0)
+        w *= np.maximum(1 - step * group / (np.linalg.norm(w, axis=1, keepdims=True) + 1e-30), 0)
+    return w
+
+
+@pytest.mark.parametrize(("l1", "group"), [(0.1, 0.1), (0.2, 1e-4), (1e-6, 0.2)])
+def test_a_lasso_and_a_feature_penalty_both_give_their_zeros(l1, group):
+    x, y = problem(outputs=4)
+    y[:, :2] = problem(outputs=2)[0][:, [3, 9]] + 0.3 * normal(len(x), 2)
+    model = linear(x, y, None, Proximal(ko.Adam(decay(0.05))))
+    weights = train(kerasreg.regularize(model, l1=l1, feature_penalty=group), x, y, steps=1500)
+    expected = sparse_group_lasso(x, y, l1, group)
+    np.testing.assert_allclose(weights, expected, atol=0.02)
+    assert (expected == 0).mean() > 0.5
+    assert ((weights == 0) == (expected == 0)).mean() > 0.98
+
+
+def test_groups_that_overlap_are_an_error():
+    x, y = problem(outputs=4)
+    model = linear(x, y, GroupLasso(0.1, axis=0), Proximal("sgd"))
+    with pytest.raises(ValueError, match="overlap"):
+        train(kerasreg.regularize(model, feature_penalty=0.1), x, y, steps=1)

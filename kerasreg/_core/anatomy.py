@@ -24,6 +24,15 @@ def is_stock(class_or_function: Any) -> bool:
     return bool(class_or_function.__module__.startswith("keras."))
 
 
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("kerasreg.")
+
+
+def is_users(layer: keras.Layer) -> bool:
+    """Whether the layer's class is neither Keras's nor ours, so its config may leave things out."""
+    return not (is_stock(type(layer)) or is_ours(type(layer)))
+
+
 def distinct[T](items: Iterable[T]) -> list[T]:
     """The items in order, each once. By identity, as variables and tensors cannot be hashed."""
     return list({id(item): item for item in items}.values())

@@ -4,15 +4,17 @@
 shared weights. Here whatever was one object in the original is one object in the copy.
 """
 
+import contextlib
 import copy
 import functools
 import sys
 import types
+import warnings
 from typing import Any
 
 import keras
 
-from kerasreg._core.anatomy import has_recorded_graph, leaves
+from kerasreg._core.anatomy import has_recorded_graph, is_stock, leaves, walk
 from kerasreg._core.graph import Replacement, fresh_inputs, rewire, trace
 from kerasreg._core.keras_internals import (
     bookkeeping_classes,
@@ -27,6 +29,7 @@ from kerasreg._core.keras_internals import (
 )
 from kerasreg._core.optimizer_extension import Extension, plain_config, public_class
 from kerasreg._core.optimizer_parts import is_multi, rerouted, routed_by, scaled_like
+from kerasreg._core.scopes import preserved_generators
 
 _STATEFUL = (keras.Layer, keras.Variable, keras.random.SeedGenerator, keras.metrics.Metric)
 _PLAIN = (str, bytes, int, float, type(None), type, types.ModuleType)
@@ -35,6 +38,34 @@ _PLAIN = (str, bytes, int, float, type(None), type, types.ModuleType)
 def duplicate(layer: keras.Layer) -> keras.Layer:
     """An independent, uncompiled layer or model of the same class, with the same values."""
     return Copier()(layer)
+
+
+def reloaded(layer: keras.Layer) -> keras.Layer | None:
+    """The layer as loading would make it again, from its config. None if it cannot be loaded."""
+    parts = walk(layer)
+    known = [*map(type, parts), *(x for part in parts for x in vars(part).values())]
+    named = {x.__name__: x for x in known if isinstance(x, type | types.FunctionType)}
+    own = {name: x for name, x in named.items() if x.__module__ and not is_stock(x)}
+    with preserved_generators(), warnings.catch_warnings(action="ignore"):
+        try:
+            config = keras.saving.serialize_keras_object(layer)
+            config.pop("compile_config", None)
+            # The config is that of a live object, so its lambdas are no risk.
+            return keras.saving.deserialize_keras_object(config, own, safe_mode=False)
+        except Exception:  # A user's class can fail in any way.
+            return None
+
+
+def strategy_scope(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    """The scope of the `tf.distribute` strategy that the model was built under, if any."""
+    strategy = getattr(model, "distribute_strategy", None)
+    if strategy is None:
+        return contextlib.nullcontext()
+    import tensorflow as tf
+
+    return (
+        contextlib.nullcontext() if strategy is tf.distribute.get_strategy() else strategy.scope()
+    )
 
 
 class Copier:
@@ -62,6 +93,12 @@ class Copier:
         plain.dtype_policy = new.dtype_policy
         return self._remember(model, plain)
 
+    def into(self, blank: keras.Model, model: keras.Model) -> None:
+        """Makes `blank` the copy of `model`, whatever it was before."""
+        vars(blank).clear()
+        object.__setattr__(blank, "__class__", type(model))
+        self._layer(model, blank)
+
     def compile_like(self, model: keras.Model, optimizer: Any) -> None:
         """Compiles the copy as `model` is compiled, but for the optimizer."""
         new = self(model)
@@ -78,7 +115,7 @@ class Copier:
 
     def _copy(self, old: Any) -> Any:
         if isinstance(old, keras.Layer):
-            return self._layer(old)
+            return self._layer(old, object.__new__(type(old)))
         if isinstance(old, keras.Variable):
             new = self._remember(old, copy_variable(old))
             new.regularizer, new.constraint = self(old.regularizer), self(old.constraint)
@@ -109,8 +146,8 @@ class Copier:
         vars(new).update({name: self(value) for name, value in vars(old).items()})
         return new
 
-    def _layer(self, old: keras.Layer) -> keras.Layer:
-        new = self._remember(old, object.__new__(type(old)))
+    def _layer(self, old: keras.Layer, new: keras.Layer) -> keras.Layer:
+        self._remember(old, new)
         fill_layer(new, old, self)
         if has_recorded_graph(old):
             with forgotten_calls(old.layers):

@@ -38,10 +38,10 @@ class Node:
     is_output: bool = False
     # The blocks whose only output is this call's, innermost first.
     ends: list[keras.Layer] = dataclasses.field(default_factory=list)
+    result: Any = None
     # What `replay` needs. Only `trace` records them.
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    result: Any = None
 
     @property
     def inputs(self) -> list[keras.KerasTensor]:
@@ -114,7 +114,7 @@ class GraphBuilder:
         self.credit(keras.tree.flatten(inputs), self._entries)
 
     def add(self, operation: Any, sources: Iterable[Node], outputs: Any) -> Node:
-        node = Node(operation, list(dict.fromkeys(sources)))
+        node = Node(operation, list(dict.fromkeys(sources)), result=outputs)
         self._nodes.append(node)
         self.credit(keras.tree.flatten(outputs), itertools.repeat(node))
         return node
@@ -209,7 +209,7 @@ def trace(model: keras.Model, inline: bool | Callable[[keras.Model], bool] = Fal
             return lookup(inner.outputs, values)
         result = operation(*args, **kwargs)
         node = builder.add(operation, map(builder.maker, symbols((args, kwargs))), result)
-        node.args, node.kwargs, node.result = args, kwargs, result
+        node.args, node.kwargs = args, kwargs
         return result
 
     # A bare view of the graph: `clone_model` would compile a copy, and refuses a Sequential.

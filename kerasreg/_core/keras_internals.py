@@ -92,6 +92,15 @@ def loss_function(loss: Any) -> Any:
     return getattr(loss, "fn", loss)
 
 
+def model_in_keras_train_step() -> keras.Model | None:
+    """The model whose training step is running, if that step is Keras's own."""
+    for frame in _frames():
+        if frame.f_code.co_name == "train_step":
+            is_keras = frame.f_globals.get("__name__", "").startswith("keras.")
+            return frame.f_locals.get("self") if is_keras else None
+    return None
+
+
 def losses_being_computed() -> list[tuple[Any, Any, Any]]:
     """The function, targets and outputs of each compiled loss that is being computed now."""
     for frame in _frames():
@@ -295,6 +304,11 @@ def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
         return None, []
     node = _node_of(tensor)
     return _private(node, "operation"), _private(node, "input_tensors")
+
+
+def symbolic_call_count(layer: keras.Layer) -> int:
+    """How often the layer has been called on shapes, as it is for each graph that it joins."""
+    return len(_private(layer, "_inbound_nodes"))
 
 
 def is_optional(model_input: keras.KerasTensor) -> bool:
@@ -543,6 +557,11 @@ def fill_layer(new: keras.Layer, old: keras.Layer, copy: Callable[[Any], Any]) -
     _track_like(new, old, own.keys() - {*_EMPTIED, *stores})
     if is_model:
         own.update(compiled=False, _jax_state_synced=True)
+        if keras.backend.backend() == "tensorflow":
+            import tensorflow as tf
+
+            if tf.distribute.has_strategy():  # The copy's variables are made under it.
+                own["_distribute_strategy"] = tf.distribute.get_strategy()
     new._tracker.locked = old._tracker.locked
     new._tracker._lock_violation_msg = old._tracker._lock_violation_msg
 

@@ -22,6 +22,13 @@ class TrainingPenalty(keras.regularizers.Regularizer):
         return keras.ops.zeros(()) if regularizer is None else regularizer(x)
 
 
+def own_regularizer(regularizer: Any) -> Any:
+    """The weight's regularizer outside any `recipe`."""
+    while isinstance(regularizer, TrainingPenalty):
+        regularizer = regularizer.own
+    return regularizer
+
+
 class LayerPenalty(keras.regularizers.Regularizer):
     """Hangs a layer's penalty on one of its weights.
 

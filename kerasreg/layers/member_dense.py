@@ -55,6 +55,7 @@ class MemberDense(keras.Layer):
 
     def build(self, input_shape: Shape) -> None:
         width: Any = input_shape[-1]
+        self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: width})
         all_units = self.members * self.units
         penalty = self.kernel_regularizer
         self.kernel = self.add_weight(

@@ -4,6 +4,7 @@ In between, member `k` of example `i` is row `i * members + k` of the batch, so 
 normalisation and users' own layers work on members without knowing of them.
 """
 
+import math
 import types
 from typing import Any
 
@@ -11,6 +12,8 @@ import keras
 from keras import ops
 
 from kerasreg._core import checks
+from kerasreg._core.anatomy import walk
+from kerasreg._core.keras_internals import model_in_keras_train_step
 from kerasreg._core.tensors import Shape, Tensor, widen
 
 # Keep the logarithms finite. The second is the gap between 1 and the float32 below it.
@@ -74,14 +77,20 @@ class MemberMean(keras.Layer):
         members: The number of members.
         activation: `"softmax"` or `"sigmoid"` if the members end in it. Their mean probabilities
             are then turned into logits, divided by the temperature and activated again.
+        logits: `"softmax"` or `"sigmoid"` if the members give logits for it. The output is then
+            the logits of their mean probabilities. `"auto"` waits for `Ensemble.compile` to
+            read this from the loss, and averages the outputs as they are until then.
     """
 
-    def __init__(self, members: int, activation: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, members: int, activation: str | None = None, logits: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(autocast=False, **{"dtype": keras.config.floatx(), **kwargs})
         self.members = checks.integer("members", members)
         self.member_activation = checks.choice(
             "activation", activation, (None, "softmax", "sigmoid")
         )
+        self.logits = checks.choice("logits", logits, (None, "auto", "softmax", "sigmoid"))
         self.activation = keras.activations.get(activation)
         self.supports_masking = True
         self.inverse_temperature = self.add_weight(
@@ -94,11 +103,44 @@ class MemberMean(keras.Layer):
         self.__dict__["_latest"] = types.SimpleNamespace(output=output, rows=rows)
 
     def call(self, inputs: Tensor) -> Tensor:
+        self._refuse_training_on_the_mean()
         grouped = by_member(ops.cast(inputs, self.variable_dtype), self.members)
-        logits = self.logits_of(ops.mean(grouped, axis=1))
+        if self.pools_logits:
+            logits = self.pool(grouped)
+        else:
+            logits = self.logits_of(ops.mean(grouped, axis=1))
         output = self.activation(logits * self.inverse_temperature)
         self._remember(output, inputs)
         return output
+
+    def _refuse_training_on_the_mean(self) -> None:
+        model = model_in_keras_train_step() if self.trainable else None
+        if model is None or any(self is mean for mean in getattr(model, "means", list)()):
+            return
+        if any(self is part for part in walk(model)):
+            raise ValueError(
+                f"'{model.name}' holds an ensemble, and would train it on the loss of its mean, as "
+                "one wide network. Put the plain model in its place, and call `regularize(model, "
+                "ensemble=...)` on the whole. Or set `ensemble.trainable = False`."
+            )
+
+    @property
+    def pools_logits(self) -> bool:
+        return self.logits in ("softmax", "sigmoid")
+
+    def pool(self, grouped: Tensor) -> Tensor:
+        """The logits of the mean probabilities, from the members' logits along axis 1."""
+        if self.logits == "softmax":
+            return ops.logsumexp(ops.log_softmax(grouped), axis=1) - math.log(self.members)
+        yes, no = (ops.logsumexp(ops.log_sigmoid(side), axis=1) for side in (grouped, -grouped))
+        return yes - no
+
+    def comparable(self, rows: Tensor) -> Tensor:
+        """The members' outputs, on the scale of the layer's own."""
+        if self.logits == "softmax":
+            return ops.log_softmax(rows)
+        is_linear = not (self.member_activation or self.pools_logits)
+        return rows * self.inverse_temperature if is_linear else rows
 
     def logits_of(self, mean: Tensor) -> Tensor:
         if self.member_activation is None:
@@ -125,5 +167,5 @@ class MemberMean(keras.Layer):
         return (None if rows is None else rows // self.members, *input_shape[1:])
 
     def get_config(self) -> dict[str, Any]:
-        own = {"members": self.members, "activation": self.member_activation}
+        own = {"members": self.members, "activation": self.member_activation, "logits": self.logits}
         return {**super().get_config(), **own}

@@ -30,6 +30,9 @@ class VanillaDropout(RandomLayer):
         seed: Seed of the masks.
     """
 
+    # A `recipe` that trains at another rate sets this, so that inference still gives the mean.
+    training_scale = 1.0
+
     def __init__(
         self,
         rate: float,
@@ -56,6 +59,8 @@ class VanillaDropout(RandomLayer):
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         x = densify(inputs, self.compute_dtype)
+        if training and self.training_scale != 1:
+            x = x * self.training_scale
         if not training or self.rate == 0:
             return x * (1 - self.rate)
         shape = ops.shape(x)

@@ -12,10 +12,9 @@ from kerasreg._core import checks
 from kerasreg._core.anatomy import distinct, has_call, has_recorded_graph, walk
 from kerasreg._core.graph import input_specs
 from kerasreg._core.keras_internals import forget_compiled_steps, seed_generators
-from kerasreg._core.scopes import shadowed
 from kerasreg.layers._parts.random_layer import derive_seeds
 from kerasreg.techniques.catalogue import requested
-from kerasreg.techniques.flow import Untraceable, follow, is_block
+from kerasreg.techniques.flow import Untraceable, follow, is_block, units
 from kerasreg.techniques.hooks import Handler, Hooks, routed
 from kerasreg.techniques.target import Target
 from kerasreg.techniques.technique import Changes, Technique
@@ -65,7 +64,7 @@ def recipe(
         augmentation: One or several random layers, applied to the input. A model with several
             inputs has them applied to its images.
         mixup: Blends pairs of examples and their labels, in shares drawn from
-            `Beta(mixup, mixup)`. Try 0.2 to 1. The inputs must not be tokens or categories.
+            `Beta(mixup, mixup)`. Try 0.2 to 1. Tokens and categories are blended once embedded.
         cutmix: Pastes a box from one image into another, of an area drawn from
             `Beta(cutmix, cutmix)`, and mixes the labels. With `mixup`, each batch gets one of them.
         where: The layers that get penalties, dropout and DropConnect: a name, a regular
@@ -125,7 +124,7 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
         self._knows_inputs = has_recorded_graph(model)
         self._jit = contextlib.ExitStack()
         hooks.before_pass = self._apply_late
-        compile_anew = shadowed(model, compile=routed(model.compile, self._compile))
+        compile_anew = routed(model, "compile", self._compile)
         with _retraced(model), self._seeds_held(), hooks.installed(), compile_anew:
             try:
                 self._apply_early()
@@ -202,6 +201,8 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
                 target = Target(self._model, self._inputs, self._where, self._plan_seed)
                 for technique in self._techniques:
                     changes += technique.train(target, hooks)
+            layers = units(self._model, is_block)
+            hooks.mute_nested_calls([layer for layer in layers if not is_block(layer)])
             hooks.keep_noise_out_of_checkpoints()
         except BaseException:
             hooks.clear()
@@ -209,7 +210,7 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
         hooks.is_applied = True
         optimizer = getattr(self._model, "optimizer", None)
         if optimizer is not None:
-            hooks.shadow(optimizer, apply=routed(optimizer.apply, self._update))
+            hooks.route(optimizer, "apply", self._update)
         report = _report(self._model, changes)
         if self._verbose and report != self._printed:
             print(report, flush=True)

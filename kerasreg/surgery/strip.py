@@ -5,8 +5,8 @@ from typing import Any
 import keras
 
 from kerasreg import layers
-from kerasreg._core.anatomy import children, is_stock, saves_graph, walk
-from kerasreg._core.copying import duplicate
+from kerasreg._core.anatomy import children, is_ours, is_users, saves_graph, walk
+from kerasreg._core.copying import duplicate, strategy_scope
 from kerasreg._core.graph import Node, Replacement, rewire, trace
 from kerasreg.layers._parts.inference_mode import InferenceMode
 from kerasreg.layers._parts.noisy_dense import converted, dense_arguments
@@ -15,6 +15,7 @@ from kerasreg.surgery.ensemble.model import Ensemble
 from kerasreg.surgery.ensemble.unrolling import unrolled
 from kerasreg.surgery.proof import Proof, require_built
 from kerasreg.techniques.edits import CannotCopy
+from kerasreg.techniques.feature_penalty import ColumnLasso
 
 _EXPORT = "Serve it with `model.export`, which needs no kerasreg."
 
@@ -37,9 +38,10 @@ def strip(model: keras.Model) -> keras.Model:
     try:
         require_built(model, "strip")
         _check_regularizers_are_arguments(model)
-        copy = _Stripper().stock(duplicate(model))
-        _check_nothing_is_left(copy)
-        Proof(model).check_predictions(copy)
+        with strategy_scope(model):
+            copy = _Stripper().stock(duplicate(model))
+            _check_nothing_is_left(copy)
+            Proof(model).check_predictions(copy, may_round_otherwise=True)
     except CannotCopy as error:
         raise CannotCopy(
             f"`strip` cannot make this copy of '{model.name}'. {error} A model that is trained "
@@ -107,17 +109,23 @@ class _Stripper:
 
 
 def _is_ours(item: Any) -> bool:
-    return type(item).__module__.startswith("kerasreg.")
+    return is_ours(type(item))
 
 
 def _remove_our_regularizers(layer: keras.Layer) -> None:
     for part in walk(layer):
         for name, value in vars(part).items():
-            if isinstance(value, keras.regularizers.Regularizer) and _is_ours(value):
-                vars(part)[name] = None
+            if isinstance(value, keras.regularizers.Regularizer):
+                vars(part)[name] = _stock_part(value)
     for weight in layer.weights:
-        if _is_ours(weight.regularizer):
-            weight.regularizer = None
+        weight.regularizer = _stock_part(weight.regularizer)
+
+
+def _stock_part(regularizer: Any) -> Any:
+    """What is left of a regularizer without ours. A feature penalty holds the user's own."""
+    if isinstance(regularizer, ColumnLasso):
+        regularizer = regularizer.other
+    return None if _is_ours(regularizer) else regularizer
 
 
 def _check_nothing_is_left(model: keras.Model) -> None:
@@ -129,7 +137,7 @@ def _check_nothing_is_left(model: keras.Model) -> None:
 
 def _check_regularizers_are_arguments(model: keras.Model) -> None:
     """Refuses a block that makes one of our regularizers itself, and would again on loading."""
-    for block in (part for part in walk(model) if not (is_stock(type(part)) or _is_ours(part))):
+    for block in filter(is_users, walk(model)):
         given = {id(value) for value in vars(block).values()}
         for child in () if saves_graph(block) else children(block):
             for value in vars(child).values():
@@ -162,6 +170,7 @@ def _untied(layer: layers.TiedDense, transpose: bool) -> keras.Layer:
         "activation": layer.transpose_activation if transpose else layer.activation,
         "use_bias": layer.use_bias,
         "dtype": layer.dtype_policy,
+        "kernel_regularizer": None if transpose else layer.kernel_regularizer,
     }
     bias = getattr(layer, "transpose_bias" if transpose else "bias", None)
     return _dense(arguments, kernel, bias, layer.trainable)

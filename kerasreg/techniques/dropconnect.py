@@ -7,7 +7,14 @@ from typing import Any, ClassVar
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import children, float_kernels, has_graph, has_plain_kernel, walk
+from kerasreg._core.anatomy import (
+    children,
+    float_kernels,
+    has_graph,
+    has_plain_kernel,
+    is_users,
+    walk,
+)
 from kerasreg._core.scopes import shadowed
 from kerasreg._core.tensors import Tensor, densify
 from kerasreg.layers import DropConnect, DropConnectDense
@@ -15,7 +22,6 @@ from kerasreg.layers._parts.kinds import DROPCONNECTS
 from kerasreg.layers._parts.noisy_dense import converted
 from kerasreg.layers._parts.random_layer import RandomLayer
 from kerasreg.layers._parts.weight_masks import masked_affine, run_masked
-from kerasreg.layers._parts.wrapper import nesting
 from kerasreg.layers.drop_connect import default_weights
 from kerasreg.techniques.edits import CannotCopy, Edits
 from kerasreg.techniques.hooks import Handler, Hooks
@@ -44,7 +50,7 @@ class DropConnectTechnique(Technique):
     def _layers(self, target: Target) -> list[keras.Layer]:
         layers = target.chosen_layers()
         if self.dropconnect == 0:
-            return [layer for layer in layers if _own_dropconnect(layer)]
+            return [layer for layer in layers if _own_dropconnects(layer)]
         # A quantised kernel cannot be masked.
         layers = [
             x for x in layers if set(map(id, default_weights(x))) <= set(map(id, float_kernels(x)))
@@ -62,16 +68,25 @@ class DropConnectTechnique(Technique):
     def train(self, target: Target, hooks: Hooks) -> Changes:
         layers = self._layers(target)
         for layer in layers:
-            own = _own_dropconnect(layer)
-            if own is not None:
-                handler = functools.partial(self._run_rerated, own)
-                hooks.on_layer(own, handler, adds_noise=self.dropconnect > 0)
+            if _own_dropconnects(layer):
+                for own in _own_dropconnects(layer):
+                    self._check_inference(own)
+                    handler = functools.partial(self._run_rerated, own)
+                    hooks.on_layer(own, handler, adds_noise=self.dropconnect > 0)
             elif type(layer) is keras.layers.Dense and has_plain_kernel(layer):
                 hooks.on_layer(layer, functools.partial(self._run_dense, layer, hooks.noise))
             else:
                 handler = functools.partial(self._run, layer, default_weights(layer), hooks.noise)
                 hooks.on_layer(layer, handler)
         return [(f"dropconnect {self.dropconnect:g} on", [layer.name for layer in layers])]
+
+    def _check_inference(self, layer: keras.Layer) -> None:
+        if layer.rate != self.dropconnect and not getattr(layer, "predicts_as_dense", True):
+            raise no_place(
+                "dropconnect",
+                f"the Gaussian inference of '{layer.name}' assumes its own rate of {layer.rate:g}. "
+                f"Change both with `regularize(model, dropconnect={self.dropconnect:g})`.",
+            )
 
     def _run_rerated(self, layer: keras.Layer, call: Handler, /, *args: Any, **kwargs: Any) -> Any:
         with shadowed(layer, rate=self.dropconnect):
@@ -97,7 +112,11 @@ class DropConnectTechnique(Technique):
         return run_masked(noise, layer, weights, self.dropconnect, run, layer.add_loss)
 
     def edit(self, target: Target, edits: Edits) -> None:
-        layers = [layer for layer in self._layers(target) if edits.can_edit(layer)]
+        layers = self._layers(target)
+        for layer in layers:
+            if not edits.can_edit(layer) and self._other_rates(layer):
+                raise CannotCopy(f"A copy cannot change the DropConnect inside '{layer.name}'.")
+        layers = [layer for layer in layers if edits.can_edit(layer)]
         if self.dropconnect:
             layers = [layer for layer in layers if not edits.is_held_in_inference(layer)]
             if not layers:
@@ -110,6 +129,9 @@ class DropConnectTechnique(Technique):
             is_dense = type(stack.core) in (keras.layers.Dense, DropConnectDense)
             if is_dense and has_plain_kernel(stack.core) and id(layer) not in held:
                 stack.core = self._converted(stack.core, target.seed(), edits)
+            elif _own_dropconnects(stack.core):
+                self._rerate(stack.core, edits)
+                continue
             elif self.dropconnect:
                 stack.wrappers[DropConnect] = {
                     **old,
@@ -118,6 +140,17 @@ class DropConnectTechnique(Technique):
                 }
             if self.dropconnect:
                 edits.noisy.append(stack.core)
+
+    def _other_rates(self, layer: keras.Layer) -> list[keras.Layer]:
+        return [own for own in _own_dropconnects(layer) if own.rate != self.dropconnect]
+
+    def _rerate(self, layer: keras.Layer, edits: Edits) -> None:
+        """Sets the rate of the DropConnect inside a layer such as `TimeDistributed`."""
+        for own in self._other_rates(layer):
+            if any(map(is_users, walk(layer))):
+                raise CannotCopy(f"A copy cannot change the DropConnect inside '{layer.name}'.")
+            edits.changes_predictions |= getattr(own, "inference", None) == "gaussian"
+            own.rate = self.dropconnect
 
     def _converted(self, dense: keras.Layer, seed: int, edits: Edits) -> keras.Layer:
         if self.dropconnect:
@@ -142,5 +175,5 @@ class DropConnectTechnique(Technique):
         return params
 
 
-def _own_dropconnect(layer: keras.Layer) -> keras.Layer | None:
-    return next((part for part in nesting(layer) if isinstance(part, DROPCONNECTS)), None)
+def _own_dropconnects(layer: keras.Layer) -> list[keras.Layer]:
+    return [part for part in walk(layer) if isinstance(part, DROPCONNECTS)]

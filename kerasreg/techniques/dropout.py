@@ -15,7 +15,8 @@ from typing import Any, ClassVar
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import distinct, takes_training, walk
+from kerasreg._core.anatomy import children, distinct, is_users, saves_graph, takes_training, walk
+from kerasreg._core.copying import reloaded
 from kerasreg._core.graph import Node, downstream
 from kerasreg._core.keras_internals import (
     constructor_arguments,
@@ -24,6 +25,7 @@ from kerasreg._core.keras_internals import (
 )
 from kerasreg._core.scopes import shadowed
 from kerasreg._core.tensors import Tensor
+from kerasreg.layers import VanillaDropout
 from kerasreg.layers._parts.kinds import dropout_rates
 from kerasreg.layers._parts.wrapper import nesting
 from kerasreg.techniques.edits import CannotCopy, Edits, was_added
@@ -113,15 +115,25 @@ class Dropout(Technique):
                 values: dict[str, Any] = dict.fromkeys(dropout_rates(part), self.dropout)
                 if part is layer and "rate" in values:
                     values["seed_generator"] = generator
+                if isinstance(part, VanillaDropout):
+                    values["training_scale"] = self._scale_for(part)
                 stack.enter_context(shadowed(part, **values))
             return call(*args, **kwargs)
+
+    def _scale_for(self, layer: VanillaDropout) -> float:
+        """The factor that gives the layer, at the new rate, the mean output that it has now."""
+        return (1 - layer.rate) / (1 - self.dropout)
 
     def edit(self, target: Target, edits: Edits) -> None:
         places = self._places(target)
         for layer in places.own:
             if self.dropout == 0 and was_added(layer, "dropout") and edits.can_edit(layer):
                 edits.removed.add(id(layer))
-        self._rerate(target, [part for layer in places.own for part in _rated_parts(layer)])
+        parts = distinct(part for layer in places.own for part in _rated_parts(layer))
+        for part in parts:
+            if isinstance(part, VanillaDropout) and part.rate != self.dropout:
+                self._keep_scale(part, edits)
+        self._rerate(target, parts)
         if not self.dropout:
             return
         noisy = [layer for layer in places.own if not edits.is_held_in_inference(layer)]
@@ -135,16 +147,15 @@ class Dropout(Technique):
             raise CannotCopy("Dropout belongs inside layers that a copy cannot change.")
         edits.noisy += noisy
 
+    def _keep_scale(self, layer: VanillaDropout, edits: Edits) -> None:
+        """Puts a factor in front of a layer whose rate also scales the predictions."""
+        if not edits.can_edit(layer):
+            raise CannotCopy(f"A new rate in '{layer.name}' would change the predictions.")
+        options = {"name": edits.name(layer, "scale"), "dtype": edits.policy(layer)}
+        edits.before[id(layer)].append(keras.layers.Rescaling(self._scale_for(layer), **options))
+
     def _rerate(self, target: Target, parts: list[keras.Layer]) -> None:
-        old = {id(part): set(dropout_rates(part).values()) for part in parts}
-        # A block that makes its own layers does so again, from its arguments, when it is loaded.
-        for block in walk(target.model):
-            rates = {rate for part in walk(block)[1:] for rate in old.get(id(part), ())}
-            names = inspect.signature(type(block).__init__).parameters if rates else []
-            for name in (name for name in names if name == "rate" or "dropout" in name):
-                for held in (vars(block), constructor_arguments(block)):
-                    if isinstance(held.get(name), int | float) and held[name] in rates:
-                        held[name] = self.dropout
+        old = {id(part): set(dropout_rates(part).values()) - {self.dropout} for part in parts}
         for part in parts:
             vars(part).update(dict.fromkeys(dropout_rates(part), self.dropout))
             if "rate" in dropout_rates(part):
@@ -152,12 +163,72 @@ class Dropout(Technique):
                 kind = type(getattr(part, "seed_generator", None) or keras.random.SeedGenerator(0))
                 vars(part)["seed_generator"] = kind(part.seed)
                 seed_generators(part)[:] = [part.seed_generator]
+        # Loading runs the `__init__` of a user's class, which makes its layers again.
+        blocks = [part for part in walk(target.model) if is_users(part) and not saves_graph(part)]
+        inner = {id(part) for block in blocks for part in walk(block)[1:]}
+        for block in reversed(blocks):
+            rates = {rate for part in walk(block) for rate in old.get(id(part), ())}
+            if rates and not self._set_arguments(block, rates) and id(block) not in inner:
+                raise CannotCopy(
+                    f"'{block.name}' would lose the new dropout rate on loading: its config has no "
+                    "argument that sets this rate and nothing else."
+                )
+
+    def _set_arguments(self, block: keras.Layer, old_rates: set[float]) -> bool:
+        """Sets the block's arguments that stand for its dropout. True if it then loads as it is.
+
+        Names say little, so each argument that holds an old rate is tried, on a block that is
+        made from the config.
+        """
+        stale = _stale_settings(block)
+        if stale is None:
+            return True  # It could not be loaded before either.
+        saved = constructor_arguments(block)
+        parameters = inspect.signature(type(block).__init__).parameters
+        defaults = {name: parameter.default for name, parameter in parameters.items()}
+        for name, value in {**defaults, **vars(block), **saved}.items():
+            if not (stale and isinstance(value, int | float) and value in old_rates):
+                continue
+            holders = [saved] if name in parameters else []
+            if isinstance(vars(block).get(name), int | float):
+                holders.append(vars(block))
+            before = [dict(holder) for holder in holders]
+            for holder in holders:
+                holder[name] = self.dropout
+            left = _stale_settings(block)
+            if left is not None and left < stale:
+                stale = left
+                continue
+            for holder, items in zip(holders, before):
+                holder.clear()
+                holder.update(items)
+        return not any(is_rate for is_rate, *_ in stale)
 
     @staticmethod
     def suggest(trial: Any, profile: Profile) -> dict[str, Any]:
         if not profile.has_hidden_layer:
             return {}
         return {"dropout": trial.suggest_float("dropout", 0.0, 0.7, step=0.1)}
+
+
+def _stale_settings(block: keras.Layer) -> collections.Counter[Any] | None:
+    """The numbers that the block's layers would have after loading, and do not have now.
+
+    Each is counted under whether it is a dropout rate, its layer's class, its name and its value.
+    """
+
+    def settings(layer: keras.Layer) -> collections.Counter[Any]:
+        found: collections.Counter[Any] = collections.Counter()
+        for part in walk(layer):
+            rates = dropout_rates(part)
+            numbers = {} if children(part) or part is layer else vars(part)
+            for name, value in {**numbers, **rates}.items():
+                if isinstance(value, float) or name in rates:
+                    found[name in rates, type(part), name, value] += 1
+        return found
+
+    loaded = reloaded(block)
+    return None if loaded is None else settings(loaded) - settings(block)
 
 
 def _rated_parts(operation: object) -> list[keras.Layer]:
@@ -203,6 +274,9 @@ def _find_places(target: Target, includes_frozen: bool) -> _Places:
         chains = [
             finishing(n) for n in weighted if n.operation in chosen and _feeds_output_layer(n)
         ]
+    if not (own or heads or chains):
+        # A recommender has no hidden layer, and multiplies its embeddings with each other.
+        chains = [finishing(n) for n in weighted if n.operation in chosen and _embeds_features(n)]
     return _Places(
         own=distinct([node.operation for node in own]),
         before=_called_only_in(nodes, heads),
@@ -240,6 +314,13 @@ def _feeds_dense_in_branch(node: Node) -> bool:
 
 def _feeds_output_layer(node: Node) -> bool:
     return is_hidden(node) and any(n.kernels and not is_hidden(n) for n in up_to_next_kernels(node))
+
+
+def _embeds_features(node: Node) -> bool:
+    """Whether this is an embedding that is neither a bias nor an output."""
+    layer = nesting(node.operation)[-1]
+    is_wide = isinstance(layer, keras.layers.Embedding) and layer.output_dim > 1
+    return is_wide and not finishing(node)[-1].is_output
 
 
 def _starts_head(node: Node, skipping: set[Node]) -> bool:

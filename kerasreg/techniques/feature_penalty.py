@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import distinct, has_plain_kernel, walk
+from kerasreg._core.anatomy import distinct, has_plain_kernel, is_users, walk
 from kerasreg._core.graph import Node
-from kerasreg._core.penalties import TrainingPenalty
 from kerasreg._core.tensors import Tensor
+from kerasreg.layers import WeightPenalty
 from kerasreg.layers._parts.wrapper import nesting
 from kerasreg.layers.member_dense import MemberDense
 from kerasreg.regularizers import GroupLasso
@@ -46,12 +46,12 @@ def keeping_feature_penalty(old: Any, new: Any) -> Any:
     return ColumnLasso(old.strength, new) if isinstance(old, ColumnLasso) else new
 
 
-def fitted(penalty: Any, weight: keras.Variable, layer: keras.Layer) -> Any:
-    """A penalty for one of the layer's kernels, beside its feature penalty or over its members."""
+def fitted(penalty: Any, old: Any, weight: keras.Variable, layer: keras.Layer) -> Any:
+    """What replaces a kernel's `old` regularizer: it keeps a feature penalty, and suits members."""
     for part in walk(layer):
         if isinstance(part, MemberDense) and part.kernel is weight and not part.shared:
             return part.averaged(penalty)
-    return keeping_feature_penalty(weight.regularizer, penalty)
+    return keeping_feature_penalty(old, penalty)
 
 
 @dataclasses.dataclass
@@ -82,22 +82,22 @@ class FeaturePenalty(Technique):
         layers = self._layers(target)
         for layer in layers:
             kernel = nesting(layer)[-1].kernel
-            in_training = own = kernel.regularizer
-            hooks.on_clear(setattr, kernel, "regularizer", own)
-            if isinstance(own, TrainingPenalty):
-                in_training, own = own.in_training, own.own
-            kernel.regularizer = TrainingPenalty(
-                self._added_to(in_training), own, lambda: hooks.mode.is_training
-            )
+            hooks.penalize(kernel, self._added_to(hooks.penalty_of(kernel)))
         return [(f"feature penalty {self.feature_penalty:g} on", [x.name for x in layers])]
 
     def edit(self, target: Target, edits: Edits) -> None:
         for layer in self._layers(target):
-            if self.feature_penalty and not edits.can_edit(layer):
-                raise CannotCopy(f"A penalty on '{layer.name}' would be lost on saving.")
             dense = nesting(layer)[-1]
-            dense.kernel_regularizer = self._added_to(dense.kernel_regularizer)
-            dense.kernel.regularizer = dense.kernel_regularizer
+            penalty = self._added_to(dense.kernel.regularizer)
+            if penalty is dense.kernel.regularizer:
+                continue
+            if not edits.can_edit(layer):
+                raise CannotCopy(f"A change of penalty on '{layer.name}' would be lost on saving.")
+            dense.kernel_regularizer = dense.kernel.regularizer = penalty
+            # On loading, a `WeightPenalty` has the last word, and a user's class may drop ours.
+            wrappers = edits.stack(layer).wrappers
+            if wrappers.pop(WeightPenalty, None) or is_users(dense):
+                wrappers.update({WeightPenalty: {"regularizer": penalty}} if penalty else {})
 
     @staticmethod
     def suggest(trial: Any, profile: Profile) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import keras
 
 from kerasreg._core.anatomy import children, walk
 from kerasreg._core.keras_internals import inherited_training, no_checkpointing
+from kerasreg._core.penalties import TrainingPenalty, own_regularizer
 from kerasreg._core.scopes import shadowed
 from kerasreg._core.tensors import Tensor
 from kerasreg.layers._parts.random_layer import RandomLayer
@@ -18,7 +19,10 @@ from kerasreg.layers._parts.random_layer import RandomLayer
 Handler = Callable[..., Any]
 # Takes a function of (x, y, sample_weight), then those three and the predictions.
 LossHandler = Callable[..., Tensor]
+type _Change = Callable[[], contextlib.AbstractContextManager[None]]
 _KEY = "_kerasreg_hooks"
+# What the open recipes have done to each attribute, by its owner's id and its name.
+_CHANGES: dict[tuple[int, str], tuple[list[_Change], contextlib.ExitStack]] = {}
 
 
 class _Mode(threading.local):
@@ -29,6 +33,10 @@ class _Mode(threading.local):
     is_noisy = False
     # True from the start of a training pass until the next inference pass, or the step's end.
     is_training = False
+    # Ids of the layers whose hooks are off, because a layer that holds them is running.
+    muted: frozenset[int] = frozenset()
+    # In a pass on a mixed batch, the other example's share.
+    share: Tensor = None
     # Each training pass's outputs, with the handlers of its loss.
     passes: tuple[tuple[Any, list[LossHandler]], ...] = ()
 
@@ -50,6 +58,8 @@ class Hooks:
         self.before_pass: Callable[[Any], None] = lambda _: None
         self._is_suspended = False
         self._on_inputs: list[Callable[[Any], tuple[Any, LossHandler | None]]] = []
+        self._hooked: set[int] = set()
+        self._penalties: dict[int, Any] = {}
         self._undo = contextlib.ExitStack()
 
     @staticmethod
@@ -59,37 +69,79 @@ class Hooks:
 
     def clear(self) -> None:
         self._undo.close()
-        self._on_inputs, self.noisy = [], {}
+        self._on_inputs, self.noisy, self._hooked, self._penalties = [], {}, set(), {}
         self.is_applied = self.changes_labels = False
 
     def shadow(self, item: Any, /, **values: Any) -> None:
-        self._undo.enter_context(shadowed(item, **values))
+        """Sets these attributes of `item`."""
+        for name, value in values.items():
+            change = functools.partial(shadowed, item, **{name: value})
+            self._undo.enter_context(_stacked(item, name, change))
 
-    def on_clear(self, undo: Callable[..., Any], *args: Any) -> None:
-        self._undo.callback(undo, *args)
+    def route(self, item: Any, name: str, handler: Handler) -> None:
+        """Routes a method of `item` through `handler(method, *args, **kwargs)`."""
+        self._undo.enter_context(routed(item, name, handler))
+
+    def penalty_of(self, weight: keras.Variable) -> Any:
+        """The regularizer that the weight has in training."""
+        return self._penalties.get(id(weight), own_regularizer(weight.regularizer))
+
+    def penalize(self, weight: keras.Variable, regularizer: Any) -> None:
+        """Gives the weight this regularizer, or None, in training."""
+
+        @contextlib.contextmanager
+        def change() -> Iterator[None]:
+            own = weight.regularizer
+            weight.regularizer = TrainingPenalty(regularizer, own, lambda: self.mode.is_training)
+            yield
+            weight.regularizer = own
+
+        self._penalties[id(weight)] = regularizer
+        self._undo.enter_context(_stacked(weight, "regularizer", change))
 
     def on_inputs(self, change: Callable[[Any], tuple[Any, LossHandler | None]]) -> None:
         """Adds a change to training batches. It returns new inputs, and a loss handler or None."""
         self._on_inputs.append(change)
 
     def on_layer(self, layer: keras.Layer, handler: Handler, adds_noise: bool = True) -> None:
-        """Routes the layer's training passes through `handler(call, *args, **kwargs)`."""
-        name = "quantized_call" if layer.quantization_mode else "call"
-        call = getattr(layer, name)
+        """Adds noise to a layer, or with `adds_noise=False` takes its own away. See `around`."""
 
-        @functools.wraps(call)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            if not self.mode.is_noisy:
-                return call(*args, **kwargs)
+        def noted(*args: Any, **kwargs: Any) -> Any:
             self._has_run_layer = True
+            return handler(*args, **kwargs)
+
+        self.around(layer, noted)
+        self.noisy[id(layer)] = adds_noise or self.noisy.get(id(layer), False)
+
+    def around(self, layer: keras.Layer, handler: Handler) -> None:
+        """Routes the layer's training passes through `handler(call, *args, **kwargs)`."""
+
+        def hooked(call: Handler, /, *args: Any, **kwargs: Any) -> Any:
+            if not self.mode.is_noisy or id(layer) in self.mode.muted:
+                return call(*args, **kwargs)
             return handler(call, *args, **kwargs)
 
-        self.shadow(layer, **{name: hooked})
-        self.noisy[id(layer)] = adds_noise or self.noisy.get(id(layer), False)
+        self.route(layer, "quantized_call" if layer.quantization_mode else "call", hooked)
+        self._hooked.add(id(layer))
+
+    def mute_nested_calls(self, layers: list[keras.Layer]) -> None:
+        """Keeps the hooks on each of these layers off while another of them calls it.
+
+        A layer that is also inside `TimeDistributed` would otherwise get its noise twice there.
+        """
+        hooked = self._hooked & set(map(id, layers))
+        for layer in layers:
+            inside = hooked & set(map(id, walk(layer)[1:]))
+            if inside:
+                self.around(layer, functools.partial(self._run_muted, inside))
+
+    def _run_muted(self, ids: set[int], call: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        with shadowed(self.mode, muted=self.mode.muted | ids):
+            return call(*args, **kwargs)
 
     def keep_noise_out_of_checkpoints(self) -> None:
         """Exempts noisy layers from gradient checkpointing, which would draw a second mask."""
-        affected = {id(self.model), *self.noisy}
+        affected = {id(self.model), *self._hooked}
         for layer in reversed(walk(self.model)):
             if id(layer) in affected or affected & set(map(id, children(layer))):
                 affected.add(id(layer))
@@ -109,7 +161,8 @@ class Hooks:
     def adds_noise(self) -> bool:
         return any(self.noisy.values()) or bool(self._on_inputs)
 
-    def installed(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
         """Intercepts the model's own methods, which is how the hooks learn the mode."""
         handlers: dict[str, Handler] = {
             "call": self._forward,
@@ -117,8 +170,10 @@ class Hooks:
             "train_step": functools.partial(self._step, True),
             "test_step": functools.partial(self._step, False),
         }
-        methods = {name: routed(getattr(self.model, name), h) for name, h in handlers.items()}
-        return shadowed(self.model, **methods, **{_KEY: self})
+        with shadowed(self.model, **{_KEY: self}), contextlib.ExitStack() as stack:
+            for name, handler in handlers.items():
+                stack.enter_context(routed(self.model, name, handler))
+            yield
 
     def _forward(self, call: Handler, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_suspended or not self.model.built:
@@ -133,7 +188,7 @@ class Hooks:
                 return self._train(call, *args, **kwargs)
             return call(*args, **kwargs)
         finally:
-            mode.is_noisy = was_noisy
+            mode.is_noisy, mode.share = was_noisy, None
 
     def _train(self, call: Handler, /, *args: Any, **kwargs: Any) -> Any:
         mode = self.mode
@@ -210,11 +265,38 @@ class Hooks:
             )
 
 
-def routed(method: Handler, handler: Handler) -> Handler:
-    """A stand-in with the method's signature, which runs `handler(method, *args, **kwargs)`."""
+def routed(item: Any, name: str, handler: Handler) -> contextlib.AbstractContextManager[None]:
+    """Replaces a method by `handler(method, *args, **kwargs)` for a while, signature and all."""
 
-    @functools.wraps(method)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        return handler(method, *args, **kwargs)
+    def change() -> contextlib.AbstractContextManager[None]:
+        method = getattr(item, name)
 
-    return stand_in
+        @functools.wraps(method)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            return handler(method, *args, **kwargs)
+
+        return shadowed(item, **{name: stand_in})
+
+    return _stacked(item, name, change)
+
+
+@contextlib.contextmanager
+def _stacked(item: Any, name: str, change: _Change) -> Iterator[None]:
+    """Makes a change to an attribute, which can be undone before later changes to it are.
+
+    Two models can share a layer, and their recipes can end in either order. So all changes to the
+    attribute are undone, and those that still hold are made again.
+    """
+    key = id(item), name
+    changes, made = _CHANGES.setdefault(key, ([], contextlib.ExitStack()))
+    made.enter_context(change())
+    changes.append(change)
+    try:
+        yield
+    finally:
+        made.close()
+        changes.remove(change)
+        for other in changes:
+            made.enter_context(other())
+        if not changes:
+            del _CHANGES[key]

@@ -8,7 +8,7 @@ import keras
 from kerasreg._core.graph import Graph
 from kerasreg.techniques.placement import up_to_next_kernels
 
-_LOOKUPS = (
+LOOKUPS = (
     keras.layers.Embedding,
     keras.layers.IntegerLookup,
     keras.layers.CategoryEncoding,
@@ -53,6 +53,6 @@ def token_inputs(flow: Graph) -> list[int]:
         if hasattr(x, "dtype")
         and (
             not is_continuous(x)
-            or any(isinstance(later.operation, _LOOKUPS) for later in up_to_next_kernels(node))
+            or any(isinstance(later.operation, LOOKUPS) for later in up_to_next_kernels(node))
         )
     ]

@@ -10,11 +10,13 @@ import numpy as np
 from keras import ops
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import is_stock
+from kerasreg._core.anatomy import distinct, is_stock
+from kerasreg._core.graph import Graph, Node, upstream
 from kerasreg._core.scopes import shadowed
 from kerasreg._core.tensors import Tensor, widen
-from kerasreg.techniques.hooks import Hooks, LossHandler
+from kerasreg.techniques.hooks import Handler, Hooks, LossHandler
 from kerasreg.techniques.inputs import (
+    LOOKUPS,
     is_image,
     is_picture_of,
     pixel_axes,
@@ -45,24 +47,21 @@ class Mixing(Technique):
         flow = target.flow
         if not flow.inputs:
             raise no_place(names[0], "the model has no `call`, whose inputs could be mixed.")
-        tokens = token_inputs(flow)
-        if tokens:
-            raise no_place(
-                names[0],
-                f"input {tokens[0]} holds integers or strings, such as tokens or categories, and "
-                "nothing lies between two of those. Use `dropout`, or give measurements as floats.",
-            )
+        places, layers = _where_to_blend(flow, names[0])
         if self.cutmix:
-            images = list(filter(is_image, flow.inputs))
+            images = [flow.inputs[place] for place in places if is_image(flow.inputs[place])]
             if not images:
                 raise no_place("cutmix", "the model takes no images. Use `mixup`.")
             if any(is_picture_of(output, images[0]) for output in flow.outputs):
                 raise no_place("cutmix", "it cannot cut labels that are images. Use `mixup`.")
         draws = self._draws(np.random.default_rng(target.seed()))
-        hooks.on_inputs(functools.partial(self._mix, hooks, draws))
+        hooks.on_inputs(functools.partial(self._mix, hooks, draws, places))
+        for layer in layers:
+            hooks.around(layer, functools.partial(_run_blended, hooks))
         hooks.changes_labels = True
         what = " or ".join(f"{name} {getattr(self, name):g}" for name in names)
-        return [(what, ["each batch, with its labels"])]
+        blended = [layer.name for layer in layers]
+        return [(what, ["each batch, with its labels"]), ("tokens mixed after", blended)]
 
     def _draws(self, rng: np.random.Generator) -> np.ndarray:
         """Random rows of five: the other example's share, and its box's top, bottom and sides."""
@@ -76,21 +75,75 @@ class Mixing(Technique):
             rows.append(np.stack([0 * half, y - half, y + half, x - half, x + half], axis=1))
         return np.concatenate(rows).astype("float32")
 
-    def _mix(self, hooks: Hooks, draws: np.ndarray, inputs: Any) -> tuple[Any, LossHandler]:
-        flat = [x if x is None else _dense(x) for x in keras.tree.flatten(inputs)]
+    def _mix(
+        self, hooks: Hooks, draws: np.ndarray, places: list[int], inputs: Any
+    ) -> tuple[Any, LossHandler]:
+        flat = keras.tree.flatten(inputs)
+        given = {place: _dense(flat[place]) for place in places if flat[place] is not None}
         row = keras.random.randint((), 0, len(draws), seed=hooks.noise.seed_generator)
         draw = ops.take(draws, row, axis=0)
         share, masks = draw[0], {}
         if self.cutmix:
-            masks = {i: _partner_mask(x, draw) for i, x in enumerate(flat) if is_image(x)}
+            masks = {i: _partner_mask(x, draw) for i, x in given.items() if is_image(x)}
             share = ops.mean(next(iter(masks.values())))
             # An example stays mostly itself, so that training metrics keep their meaning.
             masks = {i: ops.where(share > 0.5, 1 - mask, mask) for i, mask in masks.items()}
             share = ops.minimum(share, 1 - share)
-        mixed = [x if x is None else _blend(x, masks.get(i, share)) for i, x in enumerate(flat)]
-        return keras.tree.pack_sequence_as(inputs, mixed), functools.partial(
-            _mixed_loss, hooks.model, share
+        for place, x in given.items():
+            flat[place] = _blend(x, masks.get(place, share))
+        hooks.mode.share = share
+        loss_handler = functools.partial(_mixed_loss, hooks.model, share)
+        return keras.tree.pack_sequence_as(inputs, flat), loss_handler
+
+
+def _where_to_blend(flow: Graph, argument: str) -> tuple[list[int], list[keras.Layer]]:
+    """The places of the inputs to blend, and the layers whose outputs are blended.
+
+    Nothing lies between two tokens or categories, so these are blended once a layer has made floats
+    of them (Guo et al. 2019). Every path through the model must be blended exactly once.
+    """
+    tokens = [flow.entries[place] for place in token_inputs(flow)]
+    if not tokens:
+        return list(range(len(flow.inputs))), []
+    lookups = [node for node in flow.nodes if isinstance(node.operation, LOOKUPS)]
+    raw = {*tokens, *upstream(lookups)}
+    while True:
+        edge = []
+        for node in flow.nodes:
+            if node not in raw and raw.intersection(node.sources):
+                if _gives_floats(node):
+                    edge.append(node)
+                else:
+                    raw.add(node)
+        # What meets raw data must be raw itself, and a layer is blended at all its calls or none.
+        elsewhere = {id(node.operation) for node in set(flow.nodes) - set(edge)}
+        shared = [node for node in edge if id(node.operation) in elsewhere]
+        grown = {*raw, *shared, *upstream([*raw, *edge])}
+        if grown == raw:
+            break
+        raw = grown
+    if any(node.is_output for node in (*raw, *edge)):
+        raise no_place(
+            argument,
+            "an input holds integers or strings, and no layer before the output makes floats of "
+            "them that could be blended. Use `dropout`, or give measurements as floats.",
         )
+    places = [place for place, entry in enumerate(flow.entries) if entry not in raw]
+    return places, distinct(node.operation for node in edge)
+
+
+def _gives_floats(node: Node) -> bool:
+    if not isinstance(node.operation, keras.Layer):
+        return False
+    dtypes = (getattr(x, "dtype", "int32") for x in keras.tree.flatten(node.result))
+    return all(keras.backend.is_float_dtype(dtype) for dtype in dtypes)
+
+
+def _run_blended(hooks: Hooks, call: Handler, /, *args: Any, **kwargs: Any) -> Any:
+    outputs, share = call(*args, **kwargs), hooks.mode.share
+    if share is None:  # `predict_mc` samples the noise, and mixes nothing.
+        return outputs
+    return keras.tree.map_structure(lambda x: _blend(_dense(x), share), outputs)
 
 
 def _dense(x: Any) -> Tensor:

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import float_kernels, is_stock, kernels, walk
+from kerasreg._core.anatomy import float_kernels, is_users, kernels, walk
+from kerasreg._core.copying import reloaded
 from kerasreg._core.keras_internals import KERNEL_REGULARIZER_ATTRIBUTES
-from kerasreg._core.penalties import LayerPenalty, TrainingPenalty
+from kerasreg._core.penalties import LayerPenalty
 from kerasreg.layers import WeightPenalty
 from kerasreg.regularizers import L1, L2, ElasticNet
 from kerasreg.techniques.edits import CannotCopy, Edits
@@ -45,12 +46,7 @@ class Penalty(Technique):
         weights = {id(w): (w, part) for part in parts for w in _penalised(part) if w.trainable}
         self._require(weights)
         for weight, part in weights.values():
-            hooks.on_clear(setattr, weight, "regularizer", weight.regularizer)
-            weight.regularizer = TrainingPenalty(
-                fitted(self.regularizer, weight, part),
-                weight.regularizer,
-                lambda: hooks.mode.is_training,
-            )
+            hooks.penalize(weight, fitted(self.regularizer, hooks.penalty_of(weight), weight, part))
         given = (
             f"{n} {value:g}" for n, value in dataclasses.asdict(self).items() if value is not None
         )
@@ -61,20 +57,25 @@ class Penalty(Technique):
         layers = target.chosen_layers()
         self._require(layers)
         for layer in layers:
-            for weight in _penalised(layer):
-                weight.regularizer = fitted(self.regularizer, weight, layer)
+            had_penalty = any(weight.regularizer is not None for weight in _penalised(layer))
+            if (self.regularizer is not None or had_penalty) and not edits.can_edit(layer):
+                raise CannotCopy(f"A change of penalty on '{layer.name}' would be lost on saving.")
             stack = edits.stack(layer)
-            stack.wrappers.pop(WeightPenalty, None)
             is_saved = self._set_in_config(stack.core)
-            if self.regularizer is not None and not edits.can_edit(layer):
-                raise CannotCopy(f"A penalty on '{layer.name}' would be lost on saving.")
-            if self.regularizer is not None and not is_saved:
-                stack.wrappers[WeightPenalty] = {"regularizer": self.regularizer}
+            for weight in _penalised(layer):
+                weight.regularizer = fitted(self.regularizer, weight.regularizer, weight, layer)
+            stack.wrappers.pop(WeightPenalty, None)
+            if is_saved:
+                continue
+            penalty = keeping_feature_penalty(
+                getattr(getattr(stack.core, "kernel", None), "regularizer", None), self.regularizer
+            )
+            if penalty is not None or (had_penalty and _loads_with_penalty(stack.core)):
+                stack.wrappers[WeightPenalty] = {"regularizer": penalty or L2(0)}
 
     def _set_in_config(self, layer: keras.Layer) -> bool:
         """Sets each `kernel_regularizer` and its like. True if loading would restore them all."""
-        kinds = map(type, walk(layer))
-        is_known = all(is_stock(kind) or kind.__module__.startswith("kerasreg.") for kind in kinds)
+        is_known = not any(map(is_users, walk(layer)))
         covered: set[int] = set()
         for part in walk(layer):
             for name in KERNEL_REGULARIZER_ATTRIBUTES & vars(part).keys():
@@ -91,6 +92,12 @@ class Penalty(Technique):
             for name, low, high in (("l1", 1e-6, 3e-2), ("l2", 1e-5, 3e-1))
             if name in penalty
         }
+
+
+def _loads_with_penalty(layer: keras.Layer) -> bool:
+    """Whether the layer's own code would put a penalty on its kernels when it is loaded."""
+    loaded = reloaded(layer)
+    return loaded is not None and any(w.regularizer is not None for w in _penalised(loaded))
 
 
 def _penalised(layer: keras.Layer) -> list[keras.Variable]:

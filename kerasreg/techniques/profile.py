@@ -8,7 +8,7 @@ from kerasreg._core.anatomy import children, is_keras_subclass, is_kernel, kerne
 from kerasreg._core.graph import Graph, input_specs
 from kerasreg._core.keras_internals import seed_generators
 from kerasreg._core.optimizer_parts import constant_rate
-from kerasreg._core.penalties import LayerPenalty
+from kerasreg._core.penalties import LayerPenalty, own_regularizer
 from kerasreg.layers._parts.kinds import DROPCONNECTS, dropout_rates, is_random
 from kerasreg.techniques.flow import follow, is_block
 from kerasreg.techniques.inputs import channel_axis, is_image, is_picture_of, token_inputs
@@ -45,7 +45,7 @@ def profile(model: keras.Model, example: object = None) -> Profile:
     """The model's profile. `example` is a batch of inputs, for a model that declares none."""
     parts = walk(model)
     weighted = [part for part in parts if kernels(part) and not any(map(kernels, children(part)))]
-    penalties = [getattr(w.regularizer, "own", w.regularizer) for w in model.trainable_weights]
+    penalties = [own_regularizer(w.regularizer) for w in model.trainable_weights]
     try:
         flow = follow(model, input_specs(model, example), is_block) if model.built else None
     except Exception:

@@ -15,7 +15,7 @@ from kerasreg._core.optimizer_parts import (
     updated_by,
 )
 from kerasreg.techniques.edits import Edits
-from kerasreg.techniques.hooks import Hooks, routed
+from kerasreg.techniques.hooks import Hooks
 from kerasreg.techniques.profile import Profile
 from kerasreg.techniques.target import Target, no_place
 from kerasreg.techniques.technique import Changes, Technique
@@ -48,13 +48,10 @@ class WeightDecay(Technique):
     def _decay_with(self, optimizer: Any, weights: list[Any], hooks: Hooks) -> None:
         decayed = [weight for weight in weights if not is_spared_decay(optimizer, weight)]
         own = decay_settings(optimizer)
-        hooks.shadow(
-            optimizer,
-            **dict.fromkeys(own, self._rate(decayed)),
-            **decay_only(optimizer, decayed),
-            # A file that is saved meanwhile gets the optimizer's own settings.
-            get_config=routed(optimizer.get_config, lambda get: _with_settings(get(), own)),
-        )
+        rates = dict.fromkeys(own, self._rate(decayed))
+        hooks.shadow(optimizer, **rates, **decay_only(optimizer, decayed))
+        # A file that is saved meanwhile gets the optimizer's own settings.
+        hooks.route(optimizer, "get_config", lambda get: _with_settings(get(), own))
 
     def edit(self, target: Target, edits: Edits) -> None:
         self._check(target)

@@ -397,3 +397,84 @@ def test_it_exports(tmp_path):
     for rows in (1, 7):
         expected = members_by_hand(model, VAL[0][:rows]).mean(axis=0)
         np.testing.assert_allclose(served.serve(VAL[0][:rows]), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_compiled_first", [True, False])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_logits_are_averaged_as_probabilities(activation, is_compiled_first, tmp_path):
+    kind = {"softmax": "CategoricalCrossentropy", "sigmoid": "BinaryCrossentropy"}[activation]
+    x, y = VAL[0], np.eye(3, dtype="float32")[VAL[1]]
+    models = []
+    for from_logits in (False, True):
+        keras.utils.set_random_seed(0)
+        head = layers.Dense(3, None if from_logits else activation)
+        model = keras.Sequential([keras.Input((12,)), layers.Dense(8, "relu"), head])
+        loss = getattr(keras.losses, kind)(from_logits=from_logits)
+        if is_compiled_first:
+            model.compile("sgd", loss)
+        models.append(ensemble(model))
+        if not is_compiled_first:
+            models[-1].compile("sgd", loss)
+    twin, model = models
+    for each in models:
+        each.layers[-1].fold_temperature(2.0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras", compile=False)
+    kerasreg.strip(model).save(tmp_path / "stock.keras")
+    for other in (model, loaded, keras.saving.load_model(tmp_path / "stock.keras")):
+        probabilities = numpy(keras.activations.get(activation)(other(x)))
+        np.testing.assert_allclose(probabilities, numpy(twin(x)), atol=1e-5)
+    assert training_loss(model, x, y) == pytest.approx(training_loss(twin, x, y), rel=1e-4)
+    if is_compiled_first:
+        spreads = (kerasreg.predict_mc(m, x, verbose=0).mutual_information for m in models)
+        np.testing.assert_allclose(*spreads, atol=1e-4)
+
+
+class Holder(keras.Model):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def call(self, x):
+        return self.inner(x)
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda inner: keras.Sequential([keras.Input((12,)), layers.Rescaling(2.0), inner]),
+        lambda inner: keras.Model(inner.input, inner.output),
+        Holder,
+    ],
+)
+def test_inside_another_model_it_predicts_but_is_not_trained_on_its_mean(around):
+    outer = around(ensemble(classifier()))
+    outer.compile("sgd", "sparse_categorical_crossentropy")
+    assert np.isfinite(outer.test_on_batch(*VAL))
+    with pytest.raises(ValueError, match="loss of its mean"):
+        outer.train_on_batch(*TRAIN)
+
+
+def test_a_frozen_ensemble_can_be_a_base():
+    base = ensemble(classifier())
+    base.trainable = False
+    assert np.isfinite(classifier(base).train_on_batch(*TRAIN))
+
+
+@pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16", "tf32"])
+def test_strip_allows_for_rounding_and_for_nothing_more(precision, monkeypatch):
+    policy = None if precision == "tf32" else precision
+    hidden = [layers.Dense(64, "relu", dtype=policy) for _ in range(3)]
+    model = ensemble(classifier(*hidden))
+    if precision == "tf32":
+        # Such a GPU rounds the factors of each product to the 10 bits of float16.
+        def rounded(layer, inputs, call=MemberDense.call):
+            return call(layer, ops.cast(ops.cast(inputs, "float16"), "float32"))
+
+        monkeypatch.setattr(MemberDense, "call", rounded)
+    error = np.abs(numpy(kerasreg.strip(model)(VAL[0])) - numpy(model(VAL[0])))
+    assert error.mean() < 0.01
+    weights_of = MemberDense.weights_of
+    monkeypatch.setattr(MemberDense, "weights_of", lambda layer, _: weights_of(layer, 0))
+    with pytest.raises(ValueError, match="not predict"):
+        kerasreg.strip(model)

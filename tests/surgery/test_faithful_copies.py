@@ -272,3 +272,96 @@ def test_a_copy_with_a_vocabulary_is_exported(tmp_path):
     assert [4, 3] in [shape for _, shape in stored]
     served = tf.saved_model.load(tmp_path / "served")
     np.testing.assert_allclose(served.serve(texts), model(texts))
+
+
+class Residual(keras.Layer):
+    def __init__(self, dropout=0.1, path_dropout=0.1, **kwargs):
+        super().__init__(**kwargs)
+        self.dense, self.inner = kl.Dense(12), kl.Dropout(dropout)
+        self.skip = kl.Dropout(path_dropout, noise_shape=(None, 1))
+
+    def call(self, x, training=False):
+        return x + self.skip(self.inner(self.dense(x)))
+
+
+class Stored(Residual):
+    """Has a config of its own, from attributes with other names."""
+
+    def __init__(self, dropout, path_dropout, **kwargs):
+        super().__init__(dropout, path_dropout, **kwargs)
+        self.p, self.q = dropout, path_dropout
+
+    def get_config(self):
+        return {"name": self.name, "dropout": self.p, "path_dropout": self.q}
+
+
+@pytest.mark.parametrize(
+    "block", [Residual, lambda: Residual(dropout=0.1, path_dropout=0.1), lambda: Stored(0.1, 0.1)]
+)
+def test_a_reloaded_block_has_the_new_dropout_and_its_old_stochastic_depth(block, tmp_path):
+    copy = regularize(classifier(block()), dropout=0.4)
+    classes = {"Residual": Residual, "Stored": Stored}
+    for each in (copy, reloaded(copy, tmp_path, custom_objects=classes, compile=False)):
+        assert (each.layers[0].inner.rate, each.layers[0].skip.rate) == (0.4, 0.1)
+
+
+def test_a_rate_that_would_not_reload_is_refused():
+    class HardCoded(Residual):
+        def __init__(self, **kwargs):
+            super().__init__(0.1, 0.2, **kwargs)
+
+    class OneForBoth(Residual):
+        def __init__(self, rate, **kwargs):
+            super().__init__(rate, rate, **kwargs)
+
+    for block in (HardCoded(), OneForBoth(0.1)):
+        with pytest.raises(ValueError, match=r"on loading.*recipe\(model, dropout=0.4\)"):
+            regularize(classifier(block), dropout=0.4)
+
+
+def test_a_hard_coded_penalty_stays_off_after_loading(tmp_path):
+    class Penalized(keras.Layer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.dense = kl.Dense(4, kernel_regularizer="l2")
+
+        def build(self, shape):
+            self.dense.build(shape)
+
+        def call(self, x):
+            return self.dense(x)
+
+    copy = regularize(classifier(Penalized()), l2=0)
+    loaded = reloaded(copy, tmp_path, custom_objects={"Penalized": Penalized}, compile=False)
+    assert sum(map(numpy, loaded.losses)) == 0
+
+
+def test_a_refusal_suggests_only_a_recipe_that_runs():
+    model = TwoHeads()
+    for arguments in ({"learning_rate": 0.1}, {"normalization": "batch", "seed": 1}):
+        with pytest.raises(ValueError, match="not built") as refusal:
+            regularize(model, **arguments)
+        assert "recipe" not in str(refusal.value)
+    with pytest.raises(ValueError, match=r"without `normalization`.*recipe\(model, l2=0.1\)"):
+        regularize(model, l2=0.1, normalization="batch")
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_copy_that_would_leave_an_inference_model_untrained_is_refused(is_nested):
+    raw = keras.Input((12,))
+    features = kl.Normalization(mean=1, variance=4)(raw)
+    if is_nested:
+        training = classifier()
+        inference = keras.Model(raw, training(features), name="served")
+    else:
+        outputs = kl.Dense(3)(kl.Dense(8)(features))
+        training, inference = (
+            keras.Model(features, outputs),
+            keras.Model(raw, outputs, name="served"),
+        )
+    with pytest.raises(ValueError, match=r"'served'.*untrained.*recipe\(model, l2=0.1\)"):
+        regularize(training, l2=0.1, ensemble=2)
+    assert_same_outputs([inference, regularize(inference, l2=0.1)], X)
+    del inference
+    copy = regularize(training, l2=0.1)
+    assert keras.Model(raw, copy(features))(X).shape == (len(X), 3)

@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-from blocks import transformer
 from keras import layers as kl
 from support import BACKEND, normal, numpy
 
+import kerasreg
 from kerasreg import recipe, regularize
 
 
@@ -82,15 +82,48 @@ def test_each_output_logs_its_loss_once_and_the_penalty_counts_once():
     assert [numpy(metric.count) for metric in model.metrics] == [4, 4, 4]
 
 
-def test_tokens_are_an_error_whatever_their_type():
+def test_integers_that_no_layer_makes_floats_of_are_an_error():
     class Counts(keras.Model):
         def call(self, x):
             return keras.ops.cast(x, "float32")
 
-    floats = keras.Sequential([keras.Input((5,)), kl.Embedding(9, 2), kl.Flatten(), kl.Dense(1)])
-    for model in (transformer(), floats, Counts()):
-        with pytest.raises(ValueError, match="integers or strings"), recipe(model, mixup=0.2):
-            model(np.ones((2, 5), "int32"), training=True)
+    with pytest.raises(ValueError, match="integers or strings"), recipe(m := Counts(), mixup=0.2):
+        m(np.ones((2, 5), "int32"), training=True)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+@pytest.mark.parametrize("has_counts", [False, True])
+def test_tokens_are_mixed_once_embedded_and_each_path_once(dtype, has_counts):
+    inputs = [keras.Input((4,)), keras.Input((), dtype=dtype), keras.Input((4,), dtype="int32")]
+    embedding = kl.Embedding(4, 4, embeddings_initializer="identity")
+    counts = keras.ops.cast(inputs[2], "float32") if has_counts else inputs[0]
+    joined = kl.Concatenate()([inputs[0], embedding(inputs[1]), counts])
+    model = keras.Model(inputs[: 2 + has_counts], kl.Flatten()(joined))
+    model.compile(loss="mae")
+    x = [np.eye(4, dtype="float32"), np.arange(4), np.eye(4, dtype="int32")][: 2 + has_counts]
+    y = np.tile(np.eye(4, dtype="float32"), 3)
+    with recipe(model, mixup=2.0, seed=0):
+        mixed = model(x, training=True)
+        loss = numpy(model.compute_loss(x, y, mixed))
+        np.testing.assert_array_equal(numpy(model(x)), y)
+    share = numpy(mixed)[0, 3]
+    assert 0.01 < share <= 0.5
+    np.testing.assert_allclose(numpy(mixed), (1 - share) * y + share * y[::-1], atol=1e-6)
+    assert loss == pytest.approx(share * (1 - share), rel=1e-4)
+
+
+def test_the_readmes_recipe_runs_on_a_recommender():
+    user, item = keras.Input((), dtype="int32"), keras.Input((), dtype="int32")
+    product = kl.Dot(1)([kl.Embedding(9, 4)(user), kl.Embedding(9, 4)(item)])
+    model = keras.Model([user, item], product + kl.Embedding(9, 1)(item))
+    model.compile(keras.optimizers.Adam(0.05), "mse")
+    x = list(np.random.default_rng(0).integers(0, 9, (2, 64)))
+    y = (x[0] % 2 == x[1] % 2).astype("float32")
+    with recipe(model, dropout=0.2, mixup=0.2, weight_decay=0.05, seed=0):
+        model.fit(x, y, epochs=20, verbose=0)
+        sampled = kerasreg.predict_mc(model, x, 200, seed=0, verbose=0)
+    assert model.evaluate(x, y, verbose=0) < 0.1
+    np.testing.assert_allclose(sampled.mean, model.predict(x, verbose=0), atol=0.15)
 
 
 @pytest.mark.parametrize("apply", [regularize, lambda *a, **k: recipe(*a, **k).__enter__()])

@@ -306,3 +306,39 @@ def test_an_open_recipe_tells_its_arguments():
     with recipe(model := classifier(), dropout=0.2, l2=0, where="hidden", verbose=0):
         assert Hooks.of(model).arguments == {"dropout": 0.2, "l2": 0, "where": "hidden"}
     assert Hooks.of(model) is None
+
+
+@pytest.mark.parametrize("steps", [3, None])
+@pytest.mark.parametrize("noise", [{"dropconnect": 0.3}, {"dropout": 0.3}], ids=str)
+def test_a_layer_that_is_also_inside_time_distributed(noise, steps):
+    shared = kl.Dense(300, use_bias=False, kernel_initializer="ones")
+    sequence, row = keras.Input((steps, 100)), keras.Input((100,))
+    head = kl.Dense(1)(shared(row))
+    model = keras.Model([sequence, row], [kl.TimeDistributed(shared)(sequence), head])
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    x = [np.ones((2, 3, 100), "float32"), np.ones((2, 100), "float32")]
+    with recipe(model, **noise, seed=0):
+        # Inside `TimeDistributed` it makes an output, which gets no noise.
+        assert (numpy(model(x, training=True)[0]) == 100).all()
+    with recipe(model, dropconnect=0.3, where=[shared, kl.TimeDistributed], seed=0):
+        assert numpy(model(x, training=True)[0]).var() == pytest.approx(100 * 0.3 / 0.7, rel=0.25)
+        assert np.isfinite(model.train_on_batch(x, [np.ones((2, 3, 300)), np.ones((2, 1))])).all()
+
+
+def test_recipes_on_models_that_share_a_layer_close_in_any_order():
+    shared = kl.Dense(16, name="shared")
+    first, second = classifier(shared), classifier(shared)
+    attributes = set(vars(shared))
+    blocks = [
+        recipe(first, dropout=0.5, l2=0.1, verbose=0),
+        recipe(second, dropconnect=0.5, feature_penalty=0.3, verbose=0),
+    ]
+    for block in blocks:
+        block.__enter__()
+    blocks[0].__exit__(None, None, None)
+    assert not is_noisy(first, X) and is_noisy(second, X)
+    lasso = np.linalg.norm(shared.kernel.numpy(), axis=1).sum()
+    assert numpy(sum(second.losses)) == pytest.approx(0.3 * lasso, rel=1e-5)
+    blocks[1].__exit__(None, None, None)
+    assert set(vars(shared)) == attributes
+    assert shared.kernel.regularizer is None

@@ -11,8 +11,6 @@ from kerasreg.callbacks import EarlyStopping
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("build", SETUPS.values())]
 NOISE = {"dropout": 0.2, "dropconnect": 0.1}
 PENALTIES = {"l2": 1e-3, "weight_decay": 0.01}
-NOT_MIXED = {"string_and_numeric_inputs", "feature_space", "language_model", "vae_without_call"}
-NOT_MIXED |= {"masks_on_batches_sorted_by_length"}
 
 
 def predictions(model, x):
@@ -28,7 +26,7 @@ def test_recipe(build):
     noise = NOISE
     if build.__name__ == "transfer_learning":
         noise = {"dropout": 0.3}
-    mixing = {} if build.__name__ in NOT_MIXED else {"mixup": 0.2}
+    mixing = {"mixup": 0.2} if has_call else {}
     stop = EarlyStopping(setup.monitor, report=False)
     with kerasreg.recipe(model, **noise, **mixing, **PENALTIES, seed=0):
         losses = setup.fit(stop, epochs=3).history["loss"]

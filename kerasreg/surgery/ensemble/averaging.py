@@ -7,11 +7,11 @@ import keras
 import numpy as np
 
 from kerasreg._core.anatomy import has_graph, is_stock
-from kerasreg._core.copying import Copier
+from kerasreg._core.copying import Copier, strategy_scope
 from kerasreg._core.graph import Names, fresh_inputs, trace
 from kerasreg._core.keras_internals import compile_arguments
-from kerasreg.layers.member_rows import MemberMean, MemberRows
-from kerasreg.surgery.ensemble.build import final_activation, output_names
+from kerasreg.layers.member_rows import MemberRows
+from kerasreg.surgery.ensemble.build import final_activation, member_mean, output_names
 from kerasreg.surgery.ensemble.model import Ensemble
 
 
@@ -21,7 +21,8 @@ def average(models: Sequence[keras.Model], example: Any) -> Ensemble:
     `example` is a batch of inputs, on which the result is checked against the models' `predict`.
     """
     try:
-        ensemble = _joined(models, example)
+        with strategy_scope(models[0]):
+            ensemble = _joined(models, example)
         _check(ensemble, models, example)
     except Exception as error:
         raise ValueError(
@@ -29,8 +30,8 @@ def average(models: Sequence[keras.Model], example: Any) -> Ensemble:
             "Average the predictions of `.models` instead."
         ) from error
     if models[0].loss is not None:
-        settings = Copier()(compile_arguments(models[0]))
-        ensemble.compile(**settings)
+        with strategy_scope(models[0]):
+            ensemble.compile(**Copier()(compile_arguments(models[0])))
     return ensemble
 
 
@@ -54,7 +55,7 @@ def _joined(models: Sequence[keras.Model], example: Any) -> Ensemble:
             name = output_names(first)[index]
             activation = final_activation(graph, keras.tree.flatten(graph.outputs)[index])
         rows = MemberRows(count, name=names.claim("member_rows"))(list(outputs))
-        means.append(MemberMean(count, activation, name=names.claim(name))(rows))
+        means.append(member_mean(count, activation, names.claim(name))(rows))
     return Ensemble(inputs, keras.tree.pack_sequence_as(results[0], means), name="ensemble")
 
 

@@ -61,6 +61,11 @@ def _carry_over_exclusions(model: keras.Model, converted: list[tuple[Any, Member
             spare_decay(optimizer, [*vectors, *([layer.kernel] if is_spared(dense.kernel) else [])])
 
 
+def member_mean(members: int, activation: str | None, name: str) -> MemberMean:
+    """The layer that averages an output. One without an activation may turn out to be logits."""
+    return MemberMean(members, activation, None if activation else "auto", name=name)
+
+
 def output_names(model: keras.Model) -> list[str]:
     """The names of the flattened outputs, by which losses, metrics and logs go."""
     if isinstance(model, keras.Sequential):
@@ -157,7 +162,7 @@ class _Builder:
         for old, mean_name in zip(keras.tree.flatten(graph.outputs), self._mean_names):
             new = lookup(old, values)
             if mean_name is not None:
-                new = MemberMean(self._members, final_activation(graph, old), name=mean_name)(new)
+                new = member_mean(self._members, final_activation(graph, old), mean_name)(new)
             outputs.append(new)
         structure = keras.tree.pack_sequence_as(graph.outputs, outputs)
         return Ensemble(self._inputs, structure, name=name)

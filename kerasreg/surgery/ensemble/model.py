@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from kerasreg._core.anatomy import is_stock, leaves
+from kerasreg._core.compiled_loss import output_losses
 from kerasreg._core.tensors import Tensor, widen
 from kerasreg.layers.member_rows import MemberMean, by_member, repeated
 
@@ -25,6 +26,23 @@ class Ensemble(keras.Model):
 
     # Outside training, the loss is the compiled one.
     evaluates_as_compiled = True
+
+    @property
+    def input_spec(self) -> Any:
+        """With one input it leaves the checks to its layers, as the `Sequential` that it was did.
+
+        One without an `Input` records its first batch's shape, and still takes other lengths.
+        """
+        return None if len(self.inputs) == 1 else super().input_spec
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Also tells the means which outputs the loss reads as logits."""
+        super().compile(*args, **kwargs)
+        for name, loss in zip(self.output_names, output_losses(self, self.output)):
+            for mean in self.means():
+                if mean.name == name and mean.logits == "auto" and _takes_logits(loss):
+                    is_binary = any("Binary" in cls.__name__ for cls in type(loss).__mro__)
+                    mean.logits = "sigmoid" if is_binary else "softmax"
 
     def compute_loss(
         self,
@@ -68,7 +86,7 @@ class Ensemble(keras.Model):
         for mean in self.means():
             rows = mean.rows_behind(output)
             if rows is not None:
-                rows = widen(rows) * (1 if mean.member_activation else mean.inverse_temperature)
+                rows = mean.comparable(widen(rows))
                 return statistic(by_member(of(rows), mean.members), axis=1)
         return statistic(ops.expand_dims(of(widen(output)), 1), axis=1)
 
@@ -86,6 +104,13 @@ class _Pick(keras.Layer):
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> Tensor:
         return None if previous_mask is None else previous_mask[self.rows]
+
+
+def _takes_logits(loss: Any) -> bool:
+    """Whether this is one of Keras's cross-entropies, on logits along the last axis."""
+    is_keras = any(is_stock(cls) and "Crossentropy" in cls.__name__ for cls in type(loss).__mro__)
+    config = loss.get_config() if is_keras else {}
+    return bool(config.get("from_logits")) and config.get("axis", -1) == -1
 
 
 def _is_mean_over_rows(losses: Any) -> bool:

@@ -82,7 +82,10 @@ def _mean(layer: MemberMean, outputs: list[keras.KerasTensor], names: Names) -> 
     def options(role: str) -> dict[str, Any]:
         return {"name": names.claim(f"{layer.name}_{role}"), "dtype": layer.dtype_policy}
 
-    mean = keras.layers.Average(**options("mean"))(outputs)
+    if layer.pools_logits:
+        mean = layer.pool(keras.ops.cast(keras.ops.stack(outputs, axis=1), layer.variable_dtype))
+    else:
+        mean = keras.layers.Average(**options("mean"))(outputs)
     scale = float(layer.inverse_temperature.numpy())
     activation = None
     if scale != 1:
