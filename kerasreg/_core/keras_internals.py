@@ -467,6 +467,22 @@ def with_mask_of(source: Any, tensor: Any) -> Any:
     return tensor
 
 
+def with_affine_transform(layer: keras.Layer, function: Callable[..., Any]) -> dict[str, Any]:
+    """The attributes, with their values, that make an image layer warp through `function`."""
+    return {"backend": _WarpingBackend(_private(layer, "backend"), function)}
+
+
+class _WarpingBackend:
+    """A layer's backend, or a module in it, with another `affine_transform`."""
+
+    def __init__(self, module: Any, function: Callable[..., Any]) -> None:
+        self._module, self.affine_transform = module, function
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        return _WarpingBackend(value, self.affine_transform) if name in ("ops", "image") else value
+
+
 def constructor_arguments(layer: keras.Layer) -> dict[str, Any]:
     """What a layer without `get_config` is saved with. Changes to the dict are saved too."""
     _require(keras.Operation(name="probe"), "_auto_config")

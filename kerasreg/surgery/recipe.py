@@ -173,7 +173,7 @@ class _Recipe(contextlib.AbstractContextManager[keras.Model]):
         """Applies the techniques now, unless that takes a look at a real batch."""
         model = self._model
         is_xla = keras.backend.backend() == "tensorflow" and model.jit_compile
-        if is_xla and not all(layer.supports_jit for layer in self._outside_layers()):
+        if is_xla and not all(technique.compiles() for technique in self._techniques):
             # As Keras does for a model with such a layer in it.
             self._jit.callback(setattr, model, "jit_compile", True)
             model.jit_compile = False

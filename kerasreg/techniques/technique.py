@@ -25,6 +25,10 @@ class Technique:
         """Layers from outside the model that draw random numbers in training."""
         return []
 
+    def compiles(self) -> bool:
+        """Whether TensorFlow's XLA can compile what it adds to a training step."""
+        return True
+
     def train(self, target: Target, hooks: Hooks) -> Changes:
         """Applies the technique in place, for `recipe`."""
         raise NotImplementedError

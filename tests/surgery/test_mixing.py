@@ -8,6 +8,7 @@ from support import BACKEND, normal, numpy
 
 import kerasreg
 from kerasreg import recipe, regularize
+from kerasreg.techniques.warping import affine_transform
 
 
 def shown(shape, **compile_arguments):
@@ -185,6 +186,39 @@ def test_a_subclassed_image_model_is_planned_at_its_first_step(capsys):
 def test_augmentation_that_xla_cannot_compile():
     model = keras.Sequential([keras.Input((4, 4, 1)), kl.Flatten(), kl.Dense(1)])
     model.compile("sgd", "mse", jit_compile=BACKEND != "torch")
-    with recipe(model, augmentation=kl.RandomRotation(0.1)):
+    with recipe(model, augmentation=kl.RandomPerspective()):
         assert np.isfinite(model.train_on_batch(normal(2, 4, 4, 1), np.ones(2)))
     assert model.jit_compile == (BACKEND != "torch")
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow's kernel does not compile")
+@pytest.mark.parametrize("interpolation", ["bilinear", "nearest"])
+@pytest.mark.parametrize("fill_mode", ["constant", "nearest", "reflect", "wrap"])
+@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+def test_our_warp_is_tensorflows(interpolation, fill_mode, data_format):
+    transform = normal(16, 8, seed=1) * [1, 1, 9, 1, 1, 9, 0.01, 0.01]
+    arguments = normal(16, 5, 7, 6), transform, interpolation, fill_mode, 0.5, data_format
+    np.testing.assert_allclose(
+        affine_transform(*arguments), keras.ops.image.affine_transform(*arguments), atol=1e-4
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow's kernel does not compile")
+@pytest.mark.parametrize("size", [8, None])
+def test_shifts_rotations_and_zooms_stay_under_xla(size):
+    x = normal(6, 8, 8, 3)
+    model = keras.Sequential([keras.Input((size, size, 3)), kl.GlobalMaxPooling2D(), kl.Dense(1)])
+
+    def losses(moves, jit_compile):
+        model.compile(keras.optimizers.SGD(0.0), "mse", jit_compile=jit_compile)
+        with recipe(model, augmentation=moves, seed=0):
+            assert model.jit_compile is jit_compile
+            return model.fit(x, np.ones(6), epochs=3, shuffle=False, verbose=0).history["loss"]
+
+    # XLA draws other random numbers, so these moves leave no choice.
+    fixed = [kl.RandomTranslation((0.2, 0.2), (0.1, 0.1)), kl.RandomRotation((0.1, 0.1))]
+    fixed.append(kl.RandomZoom((0.2, 0.2)))
+    np.testing.assert_allclose(losses(fixed, True), losses(fixed, False), rtol=1e-4)
+    free = [kl.RandomFlip(), kl.RandomTranslation(0.2, 0.2), kl.RandomShear(0.2, 0.2)]
+    assert len(set(losses(free, True))) == 3
