@@ -45,8 +45,10 @@ def test_hub_bert_has_its_own_dropout_set(tmp_path, capsys):
             kerasreg.predict_mc(task, TEXTS, 2, verbose=0).mean, expected, atol=1e-5
         )
     assert "added" not in capsys.readouterr().out
-    with pytest.raises(ValueError, match="integers or strings"), kerasreg.recipe(task, mixup=0.2):
-        pass
+    task.preprocessor = None
+    with kerasreg.recipe(task, mixup=0.2):
+        assert np.isfinite(task.fit(batch, LABELS, verbose=0).history["loss"]).all()
+    assert "tokens mixed after" in capsys.readouterr().out
 
 
 def test_hub_lora_trains_in_a_recipe_and_in_a_copy():
