@@ -3,13 +3,16 @@
 `curves` is an .npz of 2 x epochs arrays (training and validation loss) whose keys start with
 `overfit` or `non_overfit`, such as the curves of the OverfitGuard study (Li et al. 2024).
 `--logs` is a folder of logs with a `labels.json`, which lists the acceptable verdicts for each
-file; "refused" stands for an error.
+file; "refused" stands for an error. `--public` scores the logs listed in `public_logs.csv`, and
+first fetches from GitHub those that its folder lacks.
 """
 
 import argparse
 import collections
+import csv
 import json
 import pathlib
+import subprocess
 import tempfile
 import timeit
 
@@ -29,8 +32,25 @@ def score_curves(path):
         print(f"labelled {'overfit' if label else 'not overfit'}, diagnosed {verdict}: {count}")
 
 
-def score_logs(folder):
-    labels = json.loads((folder / "labels.json").read_text())
+def fetch_public_logs(folder):
+    """The acceptable verdicts for each listed log, by its path in `folder`."""
+    labels = {}
+    with pathlib.Path(__file__).with_name("public_logs.csv").open() as listing:
+        for repository, commit, path, acceptable in list(csv.reader(listing))[1:]:
+            clone, url = folder / repository, f"https://github.com/{repository}"
+            if not (clone / path).exists():
+                clone.mkdir(parents=True, exist_ok=True)
+                for command in (
+                    ["init", "-q"],
+                    ["fetch", "-q", "--depth=1", url, commit],
+                    ["checkout", "-q", commit, "--", path],
+                ):
+                    subprocess.run(["git", *command], cwd=clone, check=True)
+            labels[f"{repository}/{path}"] = acceptable.split()
+    return labels
+
+
+def score_logs(folder, labels):
     right = 0
     for name, acceptable in labels.items():
         try:
@@ -58,12 +78,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("curves", nargs="?")
     parser.add_argument("--logs", type=pathlib.Path)
+    parser.add_argument("--public", type=pathlib.Path)
     parser.add_argument("--speed", action="store_true")
     options = parser.parse_args()
     if options.curves:
         score_curves(options.curves)
     if options.logs:
-        score_logs(options.logs)
+        score_logs(options.logs, json.loads((options.logs / "labels.json").read_text()))
+    if options.public:
+        score_logs(options.public, fetch_public_logs(options.public))
     if options.speed:
         for rows in (1_000, 100_000, 1_000_000):
             time_reading(rows)
