@@ -62,16 +62,36 @@ def score_logs(folder, labels):
     print(f"acceptable: {right} of {len(labels)}")
 
 
-def time_reading(rows):
-    """A log in Lightning's layout: a row for each step, and a validation every hundred."""
-    lines = ["epoch,step,train_loss,val_loss"]
+def lightning_lines(rows):
+    """A row for each step, and a validation every hundred."""
+    yield "epoch,step,train_loss,val_loss"
     for step, loss in enumerate(np.linspace(1, 0.1, rows)):
-        lines.append(f"{step // 100},{step},{loss},{loss + 0.1 if step % 100 == 99 else ''}")
+        yield f"{step // 100},{step},{loss},{loss + 0.1 if step % 100 == 99 else ''}"
+
+
+def keras_lines(rows):
+    """A progress bar that is drawn a hundred times an epoch."""
+    for step, loss in enumerate(np.linspace(1, 0.1, rows)):
+        if step % 100 == 0:
+            yield f"Epoch {step // 100 + 1}/{rows // 100}"
+        validation = f" - val_loss: {loss + 0.1:.4f}" if step % 100 == 99 else ""
+        yield f"{step % 100 + 1}/100 ━━━━ 1s 2ms/step - loss: {loss:.4f}{validation}"
+
+
+def loop_lines(rows):
+    for step, loss in enumerate(np.linspace(1, 0.1, rows)):
+        yield f"Epoch {step // 100 + 1}, batch {step % 100}, loss: {loss:.4f}"
+        if step % 100 == 99:
+            yield f"Validation loss: {loss + 0.1:.4f}"
+
+
+def time_reading(make_lines, rows):
     with tempfile.TemporaryDirectory() as folder:
-        path = pathlib.Path(folder, "metrics.csv")
-        path.write_text("\n".join(lines))
+        path = pathlib.Path(folder, "log")
+        path.write_text("\n".join(make_lines(rows)) + "\n", encoding="utf-8")
         seconds = min(timeit.repeat(lambda: kerasreg.diagnose(path), number=1, repeat=3))
-        print(f"{rows} rows, {path.stat().st_size / 1e6:.2f} MB: {seconds:.3f} s")
+        size = path.stat().st_size / 1e6
+        print(f"{make_lines.__name__}, {rows} rows, {size:.2f} MB: {seconds:.3f} s")
 
 
 if __name__ == "__main__":
@@ -88,5 +108,7 @@ if __name__ == "__main__":
     if options.public:
         score_logs(options.public, fetch_public_logs(options.public))
     if options.speed:
-        for rows in (1_000, 100_000, 1_000_000):
-            time_reading(rows)
+        for make_lines in (lightning_lines, keras_lines, loop_lines):
+            for rows in (1_000, 100_000):
+                time_reading(make_lines, rows)
+        time_reading(lightning_lines, 1_000_000)

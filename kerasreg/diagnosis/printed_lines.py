@@ -90,6 +90,9 @@ def read_keras_lines(lines: list[str]) -> list[PrintedLine]:
             starts.append((index, None if header[2] == "1" else int(header[1])))
     ends = [*(index for index, _ in starts[1:]), len(lines)]
     found = [(epoch, _keras_epoch(lines[start:end])) for (start, epoch), end in zip(starts, ends)]
+    # A copy may begin just below the first epoch's heading.
+    if starts and starts[0][1] == 2:
+        found.insert(0, (1, _keras_epoch(lines[: starts[0][0]])))
     return [PrintedLine(values, epoch, is_keras=True) for epoch, values in found if values]
 
 

@@ -115,6 +115,10 @@ def test_several_runs_a_resume_and_an_excerpt(template):
         assert_is_the_run(diagnose(printed(template, T[3:])), T[3:])
 
 
+def test_a_copy_that_misses_the_first_heading():
+    assert_is_the_run(diagnose(printed(KERAS_2).partition("\n")[2]))
+
+
 def test_a_last_run_without_validation_is_passed_over():
     diagnosis = diagnose(printed(KERAS_2) + printed("Epoch {n}/20\n5/5 - 1s - loss: {loss}\n"))
     assert_is_the_run(diagnosis)
@@ -197,6 +201,13 @@ def test_notebooks(form):
     diagnosis = diagnose(notebook(*NOTEBOOKS[form]))
     assert_is_the_run(diagnosis)
     assert not diagnosis.notes
+
+
+def test_a_table_by_steps_with_no_training_loss_yet():
+    shown = table(["Step", "Training Loss", "Validation Loss"], ["{step}", "No log", "{val}"])
+    diagnosis = diagnose(notebook([shown]))
+    np.testing.assert_allclose(diagnosis.curves.val, VAL)
+    assert diagnosis.best_step == 800
 
 
 def test_a_notebook_is_judged_on_its_last_run():
