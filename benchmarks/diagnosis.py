@@ -39,13 +39,11 @@ def fetch_public_logs(folder):
         for repository, commit, path, acceptable in list(csv.reader(listing))[1:]:
             clone, url = folder / repository, f"https://github.com/{repository}"
             if not (clone / path).exists():
-                clone.mkdir(parents=True, exist_ok=True)
-                for command in (
-                    ["init", "-q"],
-                    ["fetch", "-q", "--depth=1", url, commit],
-                    ["checkout", "-q", commit, "--", path],
-                ):
-                    subprocess.run(["git", *command], cwd=clone, check=True)
+                # Only the log is downloaded, and not the weights that may lie beside it.
+                if not clone.exists():
+                    options = ["-q", "--no-checkout", "--filter=blob:none"]
+                    subprocess.run(["git", "clone", *options, url, clone], check=True)
+                subprocess.run(["git", "checkout", "-q", commit, "--", path], cwd=clone, check=True)
             labels[f"{repository}/{path}"] = acceptable.split()
     return labels
 
