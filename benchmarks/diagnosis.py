@@ -43,7 +43,8 @@ def fetch_public_logs(folder):
                 if not clone.exists():
                     options = ["-q", "--no-checkout", "--filter=blob:none"]
                     subprocess.run(["git", "clone", *options, url, clone], check=True)
-                subprocess.run(["git", "checkout", "-q", commit, "--", path], cwd=clone, check=True)
+                files = path if pathlib.Path(path).suffix else f"{path}/*tfevents*"
+                subprocess.run(["git", "-C", clone, "checkout", commit, "--", files], check=True)
             labels[f"{repository}/{path}"] = acceptable.split()
     return labels
 
