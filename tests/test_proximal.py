@@ -185,7 +185,10 @@ def sparse_group_lasso(x, y, l1, group):
     return w
 
 
-@pytest.mark.parametrize(("l1", "group"), [(0.1, 0.1), (0.2, 1e-4), (1e-6, 0.2)])
+@pytest.mark.parametrize(
+    ("l1", "group"),
+    [(0.1, 0.1), *(pytest.param(*p, marks=pytest.mark.slow) for p in [(0.2, 1e-4), (1e-6, 0.2)])],
+)
 def test_a_lasso_and_a_feature_penalty_both_give_their_zeros(l1, group):
     x, y = problem(outputs=4)
     y[:, :2] = problem(outputs=2)[0][:, [3, 9]] + 0.3 * normal(len(x), 2)

@@ -577,6 +577,7 @@ def fill_layer(new: keras.Layer, old: keras.Layer, copy: Callable[[Any], Any]) -
             import tensorflow as tf
 
             if tf.distribute.has_strategy():  # The copy's variables are made under it.
+                _require(old, "_distribute_strategy")
                 own["_distribute_strategy"] = tf.distribute.get_strategy()
     new._tracker.locked = old._tracker.locked
     new._tracker._lock_violation_msg = old._tracker._lock_violation_msg

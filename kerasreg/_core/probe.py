@@ -1,8 +1,9 @@
 """Ways to look at a model on any backend: in a compiled pass, on shapes, or call by call."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
@@ -44,9 +45,12 @@ def abstract_call(function: Callable[[Any], Any], inputs: Any) -> Any:
     return _Function(function).compute_output_spec(specs)
 
 
-class LayerCall(NamedTuple):
+@dataclasses.dataclass
+class LayerCall:
     layer: keras.Layer
     training: bool | None
+    first_input: Any
+    result: Any = None
 
 
 @contextlib.contextmanager
@@ -55,8 +59,10 @@ def recorded_calls(layers: Iterable[keras.Layer]) -> Iterator[list[LayerCall]]:
     calls: list[LayerCall] = []
 
     def record(layer: keras.Layer, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        calls.append(LayerCall(layer, kwargs.get("training")))
-        return call(*args, **kwargs)
+        noted = LayerCall(layer, kwargs.get("training"), args[0] if args else None)
+        calls.append(noted)
+        noted.result = call(*args, **kwargs)
+        return noted.result
 
     with intercepted(layers, record):
         yield calls

@@ -399,7 +399,7 @@ def test_it_exports(tmp_path):
         np.testing.assert_allclose(served.serve(VAL[0][:rows]), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("is_compiled_first", [True, False])
+@pytest.mark.parametrize("is_compiled_first", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
 def test_logits_are_averaged_as_probabilities(activation, is_compiled_first, tmp_path):
     kind = {"softmax": "CategoricalCrossentropy", "sigmoid": "BinaryCrossentropy"}[activation]

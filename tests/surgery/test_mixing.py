@@ -113,6 +113,7 @@ def test_tokens_are_mixed_once_embedded_and_each_path_once(dtype, has_counts):
     assert loss == pytest.approx(share * (1 - share), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_readmes_recipe_runs_on_a_recommender():
     user, item = keras.Input((), dtype="int32"), keras.Input((), dtype="int32")
     product = kl.Dot(1)([kl.Embedding(9, 4)(user), kl.Embedding(9, 4)(item)])

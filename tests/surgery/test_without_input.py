@@ -23,6 +23,7 @@ def batches():
     return ((X[i : i + 40], Y[i : i + 40]) for i in (0, 40, 80))
 
 
+@pytest.mark.slow
 def test_it_is_finished_at_the_first_fit(tmp_path):
     original = bare()
     model = kerasreg.regularize(original, **ADVICE)
@@ -66,6 +67,7 @@ def test_errors_name_their_cause_and_leave_it_usable(tmp_path):
         kerasreg.regularize(bare(), dropout=2)
 
 
+@pytest.mark.slow
 def test_one_that_fit_built_keeps_taking_any_batch_size():
     original = bare()
     original.fit(X, Y, batch_size=40, verbose=0)
