@@ -228,7 +228,7 @@ def summed_loss():
 def masks_on_batches_sorted_by_length():
     stack = [kl.Embedding(20, 8, mask_zero=True), kl.TimeDistributed(kl.Dense(3, "softmax"))]
     model = keras.Sequential([keras.Input((8,), dtype="int32"), *stack])
-    return Setup(compiled(model), tokens(0), tokens(5), scorer=BATCHES)
+    return Setup(compiled(model), tokens(0), tokens(5))
 
 
 class TransformerBlock(keras.Layer):
@@ -250,7 +250,7 @@ def language_model():
     inputs = keras.Input((8,), dtype="int32")
     model = keras.Model(inputs, kl.Dense(40)(TransformerBlock(8)(kl.Embedding(20, 8)(inputs))))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
-    return Setup(compiled(model, loss), tokens(0), tokens(5))
+    return Setup(compiled(model, loss), tokens(0), tokens(5), scorer=BATCHES)
 
 
 class VAE(keras.Model):
@@ -374,7 +374,7 @@ def several_inputs_and_outputs():
     model = keras.Model([left, right], outputs)
     compiled(model, [SPARSE, "huber"], loss_weights=[1, 0.2], metrics=[["accuracy"], ["mae"]])
     train, val = (([x[:, :6], x[:, 6:]], [y, x[:, 7]]) for x, y in (TRAIN, VAL))
-    return Setup(model, train, val, monitor="val_kind_loss", skips=("calibration",))
+    return Setup(model, train, val, monitor="val_kind_loss", skips=("calibration",), scorer=BATCHES)
 
 
 def dice(y, p):
@@ -399,7 +399,7 @@ def stateful_forecaster():
     stack = [keras.Input(batch_shape=(20, 4, 3)), kl.LSTM(4, stateful=True), kl.Dense(1)]
     train, val = ((x.reshape(-1, 4, 3), x[:, -1]) for x, _ in (TRAIN, VAL))
     model = compiled(keras.Sequential(stack), "mse")
-    return Setup(model, train, val, options={"batch_size": 20}, noise=0.1)
+    return Setup(model, train, val, options={"batch_size": 20}, scorer="evaluate", noise=0.1)
 
 
 @setup(slow=True)

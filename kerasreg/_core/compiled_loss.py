@@ -47,7 +47,7 @@ def output_losses(model: keras.Model, outputs: Any) -> list[Any]:
 
 
 def _is_by_shape(loss: Any) -> bool:
-    """Keras picks this cross-entropy once it has seen the targets."""
+    """Whether this is the cross-entropy whose kind Keras picks once it has seen the targets."""
     return str(loss).lower() in ("crossentropy", "ce")
 
 
@@ -63,13 +63,28 @@ class CompiledLoss:
     def of(cls, model: keras.Model) -> CompiledLoss | None:
         """None unless the model's loss is one standard loss, as it comes."""
         losses = leaves(getattr(model, "loss", None))
-        is_custom = not evaluates_as_compiled(model)
-        if len(losses) != 1 or losses[0] is None or is_custom:
+        return cls._as_compiled(model, losses[0]) if len(losses) == 1 else None
+
+    @classmethod
+    def of_one_output(cls, model: keras.Model, outputs: Any) -> tuple[int, CompiledLoss | None]:
+        """The place of the only output that has a loss, among the flattened, and that loss."""
+        given, count = getattr(model, "loss", None), len(keras.tree.flatten(outputs))
+        if count == 1:
+            return 0, cls.of(model)
+        losses = by_output(model, outputs, given)
+        places = [place for place, loss in enumerate(losses) if loss is not None]
+        if len(losses) != count or len(places) != 1:
+            return 0, None
+        return places[0], cls._as_compiled(model, losses[places[0]])
+
+    @classmethod
+    def _as_compiled(cls, model: keras.Model, given: Any) -> CompiledLoss | None:
+        if given is None or not evaluates_as_compiled(model):
             return None
-        if _is_by_shape(losses[0]):
+        if _is_by_shape(given):
             loss = keras_internals.chosen_cross_entropy(model)
         else:
-            loss = keras.losses.get(losses[0])
+            loss = keras.losses.get(given)
         return None if keras_internals.has_loss_weights(model) else cls.of_object(loss)
 
     @classmethod
@@ -132,7 +147,12 @@ def _weighted_medians(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.take_along_axis(np.sort(columns, axis=0), middle[None], axis=0)[0]
 
 
+def reductions(model: keras.Model) -> set[str | None]:
+    """How the model's losses reduce a batch, under Keras's names."""
+    losses = [loss for loss in leaves(getattr(model, "loss", None)) if loss is not None]
+    return {getattr(loss, "reduction", "sum_over_batch_size") for loss in losses}
+
+
 def is_summed(model: keras.Model) -> bool:
     """Whether the loss adds up a batch's examples, and so grows with the batch size."""
-    losses = leaves(getattr(model, "loss", None))
-    return bool(losses) and all(getattr(loss, "reduction", None) == "sum" for loss in losses)
+    return reductions(model) == {"sum"}

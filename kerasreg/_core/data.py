@@ -1,6 +1,8 @@
 """Reads a user's arrays, datasets, loaders and generators as batches, as often as is needed."""
 
+import concurrent.futures
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasreg._core import checks, keras_internals
+from kerasreg._core import checks
 from kerasreg._core.batches import (
     KERAS_BATCH_SIZE,
     Batch,
@@ -21,12 +23,15 @@ from kerasreg._core.batches import (
     to_dense,
     to_numpy,
 )
+from kerasreg._core.compiled_loss import reductions
 
 # A stream up to this size is kept in memory. A larger one is read anew for each pass.
 SMALL_BYTES = 64 * 1024**2
 # A stream of unknown length that passes either limit is taken to be endless.
 _ENDLESS_BATCHES = 50_000
 _ENDLESS_GENERATOR_BYTES = 2 * 1024**3
+# A `PyDataset` with several workers is slow to read, so more of it is kept.
+_SLOW_STREAM_BYTES = 512 * 1024**2
 _LABELS_KEPT = 2**20
 _INFINITE_CARDINALITY = -1
 
@@ -34,6 +39,14 @@ type Preprocess = Callable[..., Any]
 
 
 # Streams
+
+
+class UnreadableData(Exception):
+    """A stream that could be read before has failed. Its own error is the cause."""
+
+
+class _BareInputs(Batch):
+    """A batch that its stream yields as `x`, not as `(x,)`. A user's `test_step` can tell."""
 
 
 class Replay:
@@ -73,41 +86,58 @@ def stream_length(stream: Any) -> float | None:
         return None
 
 
-def can_share(stream: Any) -> bool:
-    """Whether reading the stream takes no batches away from another reader, such as `fit`."""
-    if isinstance(stream, Iterator):
-        return False
-    if stream_length(stream) not in (None, math.inf):
-        return True
-    # A repeated dataset starts afresh for each reader, unless a generator feeds it.
-    if stream_length(stream) == math.inf and hasattr(stream, "cardinality"):
-        return None not in map(stream_length, keras_internals.dataset_stages(stream))
-    return False
-
-
-def is_grain(stream: Any) -> bool:
-    """Whether this is one of Grain's datasets, which hold no state. KerasHub hides their length."""
-    return type(stream).__module__.startswith("grain.")
-
-
 def read_stream(
     name: str, stream: Any, order: Callable[[int], Iterable[int]] = range
 ) -> Iterator[Batch]:
     """The stream's batches, in `order` where it can be indexed. `name` is for errors."""
     if isinstance(stream, Replay):
         return stream.read(name)
-    items = stream
-    if isinstance(stream, keras.utils.PyDataset):
-        # By index, so that its `on_epoch_end` does not fire.
-        indices = itertools.count() if stream.num_batches is None else order(stream.num_batches)
-        items = (stream[int(index)] for index in indices)
+    items = _pages(stream, order) if isinstance(stream, keras.utils.PyDataset) else stream
     return (_copied(name, item) for item in items)
+
+
+def _pages(dataset: keras.utils.PyDataset, order: Callable[[int], Iterable[int]]) -> Iterator[Any]:
+    """A `PyDataset`'s items, read by its workers, and by index so that its hooks do not fire."""
+    count, workers = dataset.num_batches, _workers(dataset)
+    indices = map(int, itertools.count() if count is None else order(count))
+    pool: concurrent.futures.Executor
+    if workers == 1:
+        yield from (_page(index, dataset) for index in indices)
+        return
+    if dataset.use_multiprocessing:
+        pool = concurrent.futures.ProcessPoolExecutor(workers, None, _adopt_dataset, (dataset,))
+        read = _page
+    else:
+        pool = concurrent.futures.ThreadPoolExecutor(workers)
+        read = functools.partial(_page, dataset=dataset)
+    with pool:
+        yield from pool.map(read, indices, buffersize=workers)
+
+
+def _workers(stream: Any) -> int:
+    return max(stream.workers, 1) if isinstance(stream, keras.utils.PyDataset) else 1
+
+
+# Set in worker processes only, so that the dataset is sent to each of them once.
+_worker_dataset: Any = None
+
+
+def _adopt_dataset(dataset: keras.utils.PyDataset) -> None:
+    global _worker_dataset
+    _worker_dataset = dataset
+
+
+def _page(index: int, dataset: Any = None) -> Any:
+    item = (_worker_dataset if dataset is None else dataset)[index]
+    return (item,) if isinstance(item, np.ndarray) else item  # As Keras does.
 
 
 def _copied(name: str, item: Any) -> Batch:
     """A stream's item as a batch of its own, because a stream may fill the same buffer again."""
-    batch = as_batch(name, item if isinstance(item, tuple | list) else (item,))
-    return batch.map(lambda array: array.copy() if isinstance(array, np.ndarray) else array)
+    is_tuple = isinstance(item, tuple | list)
+    batch = as_batch(name, item if is_tuple else (item,))
+    batch = batch.map(lambda array: array.copy() if isinstance(array, np.ndarray) else array)
+    return batch if is_tuple and not isinstance(item, _BareInputs) else _BareInputs(*batch)
 
 
 # KerasHub's preprocessing
@@ -153,6 +183,8 @@ class ReadOptions:
     steps: int | None = None
     class_weight: Mapping[Any, float] | None = None
     preprocess: Preprocess | None = None
+    # Whether a stream of unknown length is known to end.
+    is_finite: bool = False
 
 
 class Examples:
@@ -162,6 +194,7 @@ class Examples:
 
     Attributes:
         first: The first batch.
+        is_bare: Whether a stream yields `x` alone, and not in a tuple.
         size: The number of examples.
         batch_sizes: The number of examples in each batch.
         labelled: The targets and weights of the first batches, up to about a million numbers.
@@ -204,9 +237,21 @@ class Examples:
         if self._whole is not None and self.options.preprocess is None:
             parts = self._whole.split(rows or self.options.batch_size)
         else:
-            parts = self._read() if self._kept is None else iter(self._kept)
+            parts = self._read_again()
             parts = joined(parts, rows) if rows else parts
         return (part.for_keras() for part in parts)
+
+    def subset(self, size: int) -> Examples:
+        """A fixed, random choice of `size` of these examples."""
+        is_chosen = np.random.default_rng(0).permutation(self.size) < size
+        chosen = np.split(is_chosen, np.cumsum(self.batch_sizes))
+        parts = (
+            part.take(np.flatnonzero(rows))
+            for part, rows in zip(self._read_again(), chosen)
+            if rows.any()
+        )
+        options = dataclasses.replace(self.options, steps=None, preprocess=None)
+        return Examples(self.name, Replay(joined(parts, self.batch_sizes[0])), options)
 
     def as_arrays(self, size: int) -> Batch:
         """Up to `size` examples and `SMALL_BYTES`, preprocessed, as one batch of NumPy arrays.
@@ -219,7 +264,7 @@ class Examples:
             chunks = itertools.batched(rows, self.options.batch_size, strict=False)
             parts = self._preprocessed(self._whole.take(np.array(chunk)) for chunk in chunks)
         else:
-            parts = self._read() if self._kept is None else iter(self._kept)
+            parts = self._read_again()
         chosen = _first_batches((part.map(to_dense) for part in parts), size)
         batch = next(joined(chosen, sum(part.size for part in chosen))).take(slice(size))
         return batch._replace(sample_weight=self.weights_of(batch))
@@ -234,12 +279,12 @@ class Examples:
 
     def weight_scale(self, model: keras.Model) -> float:
         """The factor by which these examples' weights scale the model's loss."""
-        if getattr(model.loss, "reduction", None) == "mean_with_sample_weight":
+        if reductions(model) == {"mean_with_sample_weight"}:
             return 1.0
         return float(np.mean(arrays_in(self.mean_weight) or 1.0)) or 1.0
 
     def evaluate_arguments(self, with_class_weights: bool, is_preprocessed: bool) -> dict[str, Any]:
-        """These examples as `evaluate` takes them."""
+        """These examples as `evaluate` takes them. A generator must wrap even bare inputs."""
         as_given = not (is_preprocessed and self.options.preprocess)
         if self._whole is not None and as_given:
             whole = self._whole.for_keras()
@@ -248,7 +293,7 @@ class Examples:
             return {"x": whole.x, "y": whole.y, "sample_weight": weights, "batch_size": batch_size}
         # Keras would fire a `PyDataset`'s `on_epoch_end`.
         is_passed_on = not isinstance(self.data, Replay | keras.utils.PyDataset)
-        if as_given and is_passed_on and not with_class_weights:
+        if as_given and is_passed_on and not (with_class_weights or self.is_bare):
             return {"x": self.data, "steps": self.options.steps}
         batches = self.batches()
         if with_class_weights:
@@ -262,6 +307,12 @@ class Examples:
         parts = itertools.islice(read_stream(self.name, self.data), self.options.steps)
         return self._preprocessed(parts)
 
+    def _read_again(self) -> Iterator[Batch]:
+        try:
+            yield from self._read() if self._kept is None else self._kept
+        except Exception as error:
+            raise UnreadableData(f"`{self.name}` could not be read again: {error}") from error
+
     def _preprocessed(self, parts: Iterator[Batch]) -> Iterator[Batch]:
         preprocess = self.options.preprocess
         return (preprocessed(self.name, p, preprocess) if preprocess else p for p in parts)
@@ -269,15 +320,16 @@ class Examples:
     def _survey(self) -> None:
         is_sliced = self._whole is not None and self.options.preprocess is None
         may_be_endless = self._whole is None and not (
-            self.options.steps or stream_length(self.data)
+            self.options.steps or self.options.is_finite or stream_length(self.data)
         )
         is_replay = isinstance(self.data, Replay)
+        most_kept = _SLOW_STREAM_BYTES if _workers(self.data) > 1 else SMALL_BYTES
         self.batch_sizes: list[int] = []
         self.labelled: list[tuple[Any, Any]] = []
         kept, weight_sums, nbytes, labels = [], [], 0, 0
         for part in self._read():
             if not self.batch_sizes:
-                self.first = part.for_keras()
+                self.first, self.is_bare = part.for_keras(), isinstance(part, _BareInputs)
             self.batch_sizes.append(part.size)
             nbytes += part.nbytes
             if may_be_endless and (
@@ -285,7 +337,7 @@ class Examples:
                 or (is_replay and nbytes > _ENDLESS_GENERATOR_BYTES)
             ):
                 raise self._endless()
-            if not is_sliced and nbytes <= SMALL_BYTES:
+            if not is_sliced and nbytes <= most_kept:
                 kept.append(part)
             targets = part._replace(x=None).for_keras()
             weights = self.weights_of(targets)

@@ -1,5 +1,6 @@
 """Averages a run's weights, and gets each average ready to be scored."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
@@ -16,20 +17,41 @@ from kerasreg._core.optimizer_parts import unscaled
 from kerasreg._core.probe import Probe
 from kerasreg._core.scopes import all_variables, discarding_updates, intercepted
 from kerasreg._core.tensors import Tensor
+from kerasreg.callbacks.weights import Weights, copy_weights, is_frozen, put_weights
 
-Weights = list[np.ndarray]
 # The newest epoch has weight WINDOW / (epochs + WINDOW), so the window grows with the run.
 WINDOW = 4
-# An average moves slowly. With more numbers than this in the validation inputs or in the weights,
-# it is scored only every few epochs.
+# With more numbers than this in the validation inputs or in the weights, the average is not
+# scored at every epoch.
 _COSTLY_NUMBERS = 2**17
-_COSTLY_PERIOD = 3
+# The longer the run, the more slowly the average moves: after each stretch of this many epochs,
+# one more passes between two scores.
+_STRETCH = 12
+_LONGEST_PERIOD = 3
+_LONGEST_PERIOD_PAST_BEST = 6
 
 
 @dataclasses.dataclass
 class RunningAverage:
     weights: Weights = dataclasses.field(default_factory=list)
     count: int = 0
+    # The `count` when it was last scored, and when it scored best. `lowest` is that score's cost.
+    scored_at: int = 0
+    best_at: int = 0
+    lowest: float = math.inf
+
+    @property
+    def period(self) -> int:
+        """The epochs from one score to the next, where scores are costly. Fewest near the best."""
+        past_best = self.scored_at - self.best_at
+        if past_best >= 2:
+            return min(past_best + 2, _LONGEST_PERIOD_PAST_BEST)
+        return min(1 + self.count // _STRETCH, _LONGEST_PERIOD)
+
+    def note_score(self, cost: float) -> None:
+        self.scored_at = self.count
+        if cost < self.lowest:
+            self.lowest, self.best_at = cost, self.count
 
     def update(self, live: Weights, averaged: Sequence[bool]) -> None:
         """Adds `live`. Weights not marked in `averaged`, such as counters, follow it."""
@@ -62,16 +84,15 @@ class Averager:
         self._moving: list[keras.Layer] = []
 
     def update(self, average: RunningAverage, live: Weights) -> None:
-        # A frozen kernel need not be blended, but moving statistics must be.
         blended = [
-            keras.backend.is_float_dtype(w.dtype) and (w.trainable or len(w.shape) < 2)
-            for w in self._model.weights
+            keras.backend.is_float_dtype(w.dtype) and not is_frozen(w) for w in self._model.weights
         ]
         average.update(live, blended)
 
     def is_due(self, average: RunningAverage) -> bool:
         weights = sum(math.prod(w.shape) for w in self._model.weights)
-        return max(self._inputs, weights) <= _COSTLY_NUMBERS or average.count % _COSTLY_PERIOD == 0
+        is_cheap = max(self._inputs, weights) <= _COSTLY_NUMBERS
+        return is_cheap or average.count - average.scored_at >= average.period
 
     def install_each(
         self, live: Weights, average: RunningAverage, rows: int | None
@@ -81,7 +102,7 @@ class Averager:
         if uses_ema(model):
             model.optimizer.finalize_variable_values(model.trainable_weights)
             # Installed anew: on JAX they share buffers with the optimizer, which scoring frees.
-            yield self._install(model.get_weights())
+            yield self._install(copy_weights(model, live))
         if average.count > 1:
             weights = self._install(average.weights)
             yield self._with_fresh_statistics(live, weights, rows)
@@ -92,7 +113,7 @@ class Averager:
             _constrained(variable, value) if variable.constraint and variable.trainable else value
             for variable, value in zip(self._model.weights, weights)
         ]
-        self._model.set_weights(weights)
+        put_weights(self._model, weights)
         return weights
 
     def _with_fresh_statistics(self, live: Weights, average: Weights, rows: int | None) -> Weights:
@@ -110,11 +131,13 @@ class Averager:
             self._statistics = BatchStatistics(model, self._moving)
         if self._train is None or not self._moving:
             return average
-        try:
-            self._statistics.recompute(list(self._train.batches(rows)))
-        except Exception:
-            # A model with no `call` cannot be run by us. Its statistics stay averaged.
-            self._moving = []
+        # Joined batches may not fit in memory, and a model with no `call` cannot be run at all.
+        for size in dict.fromkeys([rows, None]):
+            with contextlib.suppress(Exception):
+                self._statistics.recompute(list(self._train.batches(size)))
+                break
+        else:
+            self._moving = []  # The statistics stay averaged.
             return self._install(average)
         fresh = {id(v) for norm in self._moving for v in (norm.moving_mean, norm.moving_variance)}
         return [v.numpy() if id(v) in fresh else value for v, value in zip(model.weights, average)]

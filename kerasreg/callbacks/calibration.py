@@ -16,8 +16,9 @@ import numpy as np
 from keras import ops
 from numpy.polynomial import Polynomial
 
-from kerasreg._core.anatomy import has_plain_kernel, leaves, walk
+from kerasreg._core.anatomy import has_graph, has_plain_kernel, leaves, walk
 from kerasreg._core.compiled_loss import CompiledLoss
+from kerasreg._core.graph import trace, upstream
 from kerasreg._core.probe import abstract_call
 from kerasreg._core.scopes import intercepted
 from kerasreg._core.tensors import Tensor
@@ -63,18 +64,24 @@ class OutputLayer:
     This is a guess from the order of calls. The scorer checks it against the model's own loss.
     """
 
-    def __init__(self, caller: keras.Layer, activation: keras.Layer | None) -> None:
+    def __init__(
+        self, caller: keras.Layer, activation: keras.Layer | None, loss: CompiledLoss, place: int
+    ) -> None:
         self._caller, self._activation = caller, activation
+        # Its output's loss, and that output's place among the model's.
+        self.loss, self.place = loss, place
         self.layer = _unwrapped(caller)
         kernel = "pointwise_kernel" if isinstance(self.layer, _SEPARABLE) else "kernel"
         scaled = (getattr(self.layer, name, None) for name in (kernel, "bias"))
         self._scaled = [] if _folds_itself(self.layer) else [w for w in scaled if w is not None]
 
     @classmethod
-    def find(cls, calls: list[keras.Layer], loss: CompiledLoss | None) -> OutputLayer:
-        """The output layer among the `calls` that `trace_calls` found. Raises `NotFoldable`."""
+    def find(cls, model: keras.Model, traced: CallTrace) -> OutputLayer:
+        """The output layer of the one output that has a loss. Raises `NotFoldable`."""
+        place, loss = CompiledLoss.of_one_output(model, traced.outputs)
         if loss is None or not loss.is_cross_entropy:
             raise NotFoldable("the loss is not a single, plain cross-entropy")
+        calls = traced.calls_towards(model, place)
         heads = [layer for layer in calls if _is_head(layer)]
         if not heads or sum(layer is heads[-1] for layer in heads) > 1:
             raise NotFoldable("the model does not end in a Dense or convolutional layer of its own")
@@ -83,7 +90,7 @@ class OutputLayer:
             raise NotFoldable(f"'{head.name}' is frozen, quantized or under LoRA")
         if isinstance(head, DropConnectDense) and not head.predicts_as_dense:
             raise NotFoldable(f"'{head.name}' uses Gaussian inference")
-        found = cls(heads[-1], calls[-1] if _squashes(calls[-1]) else None)
+        found = cls(heads[-1], calls[-1] if _squashes(calls[-1]) else None, loss, place)
         if not found._keeps_constraints(keras.constraints.NonNeg, keras.constraints.MaxNorm):
             raise NotFoldable(f"it would break the constraint on '{head.name}'")
         return found
@@ -96,11 +103,11 @@ class OutputLayer:
     def _keeps_constraints(self, *harmless: type) -> bool:
         return all(w.constraint is None or isinstance(w.constraint, harmless) for w in self._scaled)
 
-    def run(self, model: Callable[..., Any], x: Any, from_logits: bool) -> tuple[Any, Tensor]:
+    def run(self, model: Callable[..., Any], x: Any) -> tuple[Any, Tensor]:
         """The model's outputs and logits. Saturated probabilities no longer hold the logits."""
-        if from_logits:
+        if self.loss.from_logits:
             outputs = model(x, training=False)
-            return outputs, keras.tree.flatten(outputs)[0]
+            return outputs, keras.tree.flatten(outputs)[self.place]
         logits = []
 
         def record(layer: keras.Layer, call: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -129,25 +136,53 @@ class OutputLayer:
             self.layer.log_sigma2.assign(self.layer.log_sigma2.numpy() - 2 * math.log(temperature))
 
 
-def trace_calls(model: keras.Model, x: Any) -> tuple[list[keras.Layer], list[tuple[int, ...]]]:
-    """The linear and activation layers in the order they run, and the shapes of the outputs."""
-    parts = walk(model)
-    looping = (keras.layers.TimeDistributed, keras.layers.RNN)
-    in_loops = {id(inner) for p in parts if isinstance(p, looping) for inner in walk(p)[1:]}
-    watched = [p for p in parts if id(p) not in in_loops and (_is_head(p) or _squashes(p))]
-    calls: list[keras.Layer] = []
+class CallTrace:
+    """The linear and activation layers in the order that they run, and the symbolic `outputs`."""
 
-    def record(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
-        calls.append(layer)
-        return call(*args, **kwargs)
+    def __init__(self, model: keras.Model, x: Any) -> None:
+        parts = walk(model)
+        looping = (keras.layers.TimeDistributed, keras.layers.RNN)
+        in_loops = {id(inner) for p in parts if isinstance(p, looping) for inner in walk(p)[1:]}
+        watched = [p for p in parts if id(p) not in in_loops and (_is_head(p) or _squashes(p))]
+        self._calls: list[keras.Layer] = []
+        # For each output, how many calls it took to make it.
+        self._ends: list[int | None] = []
+        results: list[Tensor] = []
 
-    def run(inputs: Any) -> Any:
-        calls.clear()  # Some backends trace twice.
-        return model(inputs, training=False)
+        def record(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
+            results.append(call(*args, **kwargs))
+            self._calls.append(layer)
+            return results[-1]
 
-    with intercepted(watched, record):
-        outputs = abstract_call(run, x)
-    return calls, [tuple(output.shape) for output in keras.tree.flatten(outputs)]
+        def run(inputs: Any) -> Any:
+            del self._calls[:], results[:]  # Some backends trace twice.
+            outputs = model(inputs, training=False)
+            counts = {id(result): count for count, result in enumerate(results, 1)}
+            self._ends = [counts.get(id(output)) for output in keras.tree.flatten(outputs)]
+            return outputs
+
+        with intercepted(watched, record):
+            self.outputs = abstract_call(run, x)
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(output.shape) for output in keras.tree.flatten(self.outputs)]
+
+    def calls_towards(self, model: keras.Model, place: int) -> list[keras.Layer]:
+        """The calls that may have led to the output in this place."""
+        if len(self._ends) == 1:
+            return self._calls
+        calls = self._calls[: self._ends[place]]
+        if not has_graph(model):
+            return calls
+        graph = trace(model, inline=True)
+        output = keras.tree.flatten(graph.outputs)[place]
+        last = [node for node in graph.nodes if any(x is output for x in node.outputs)]
+        layers = (
+            n.operation for n in (*last, *upstream(last)) if isinstance(n.operation, keras.Layer)
+        )
+        inside = {id(part) for layer in layers for part in walk(layer)}
+        return [layer for layer in calls if id(layer) in inside]
 
 
 def is_classifier(model: keras.Model) -> bool:
@@ -215,7 +250,8 @@ class LogitSums:
         """Sums the loss at `inverses`: inverse temperatures, of which the first is 1.
 
         Returns `sums`, a row of the loss and two derivatives for each; `saturated`, the part of
-        the loss that Keras may clip away; and `errors`, the number of examples predicted wrongly.
+        the loss that Keras may clip away; `errors`, the number of examples predicted wrongly; and
+        `smoothing`, which, times the inverse temperature, label smoothing adds to the loss.
         """
         loss, counted = self._loss, self._read_mask(outputs)
         logits = ops.reshape(logits, ops.shape(outputs))
@@ -238,7 +274,7 @@ class LogitSums:
             sums = self._sums(*example, inverses, is_half)  # type: ignore[call-arg]
             return {key: totals[key] + ops.reshape(sums[key], shapes[key]) for key in totals}
 
-        shapes = {"sums": (inverses.shape[0], 3), "saturated": (), "errors": ()}
+        shapes = {"sums": (inverses.shape[0], 3), "saturated": (), "errors": (), "smoothing": ()}
         zeros = {key: ops.zeros(shape, "float32") for key, shape in shapes.items()}
         return ops.fori_loop(0, ops.shape(logits)[0], add_example, zeros)
 
@@ -254,9 +290,8 @@ class LogitSums:
             logits = ops.stack([ops.zeros_like(logits), logits], axis=-1)
             labels = ops.stack([1 - labels, labels], axis=-1)
 
-        def targeted(values: Tensor) -> Tensor:
+        def targeted(values: Tensor, smoothing: float = loss.label_smoothing) -> Tensor:
             """The sum over classes of the values times their targets."""
-            smoothing = loss.label_smoothing
             if loss.kind == "sparse":
                 total = ops.take_along_axis(values, labels[..., None], axis=-1)[..., 0]
             else:
@@ -286,6 +321,7 @@ class LogitSums:
         return {
             "sums": ops.stack([ops.sum(row * shares, axis=places) for row in rows], axis=-1),
             "saturated": ops.sum(saturated * shares),
+            "smoothing": ops.sum((targeted(logits, 0.0) - matched) * shares),
             "errors": ops.sum(ops.cast(ops.any(is_wrong, axis=1), "float32")),
         }
 
@@ -309,8 +345,12 @@ class LogitSums:
 
 @dataclasses.dataclass(frozen=True)
 class Calibration:
+    """The temperature with the lowest loss, and that loss."""
+
     temperature: float
     loss: float
+    # Whether it suits only the smoothed labels, and raises the log-loss of the real ones.
+    harms_hard_labels: bool = False
 
 
 def calibrate(sums: Sums, measure: Callable[[int], Sums], may_sharpen: bool) -> Calibration:

@@ -24,6 +24,7 @@ from kerasreg.callbacks.sources import Given
 from kerasreg.callbacks.stopping import Rule, Stopping
 from kerasreg.callbacks.summary import DataFacts, diagnose_run, summarize_fit
 from kerasreg.callbacks.supervisor import Supervisor
+from kerasreg.callbacks.weights import put_weights
 from kerasreg.diagnosis.report import Diagnosis
 
 # The criteria know nothing of Keras, so they are registered here.
@@ -225,13 +226,13 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         return self._diagnosis
 
     def restore(self) -> None:
-        """Puts the best weights in the model and calibrates them. Safe to repeat."""
+        """Puts the best weights in the model and calibrates them, even if disk or data fail."""
         if self.best_weights is None:
             raise RuntimeError("There are no weights to restore: `fit` has not run an epoch.")
         if self._supervisor is not None:
             self._supervisor.repair_model()
             self._settle(self._supervisor)
-        self.model.set_weights(self.best_weights)
+        put_weights(self.model, self.best_weights)
         self.temperature = self._outcome.temperature if self._outcome else 1.0
         self._is_restored, self._diagnosis = True, None
 
@@ -300,7 +301,8 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
             record.stop_reason = "the last epoch was reached" if is_last else "by another callback"
         if self.restore_best_weights and self.best_weights is not None:
             self.restore()
-        supervisor.close()
+        with _never_fatal("remove its backup"):
+            supervisor.close()
         with _never_fatal("measure its advice"):
             self._summarize(supervisor)
         if self.report:
@@ -332,7 +334,8 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
     def _settle(self, supervisor: Supervisor) -> None:
         """Works out the model to restore, while the data is at hand."""
         self._outcome = self._outcome or supervisor.outcome()
-        supervisor.write_checkpoint(self._outcome)
+        with _never_fatal("write its checkpoint"):
+            supervisor.write_checkpoint(self._outcome)
         self._checkpoint_notes = supervisor.checkpoint.notes(
             self._record, self._outcome.temperature
         )

@@ -10,14 +10,13 @@ import numpy as np
 
 from kerasreg._core.batches import Batch, arrays_in, check_labels, is_finite
 from kerasreg._core.compiled_loss import CompiledLoss, is_summed
-from kerasreg._core.data import Examples
+from kerasreg._core.data import Examples, UnreadableData
 from kerasreg._core.keras_internals import KerasChanged
 from kerasreg._core.probe import abstract_call
-from kerasreg.callbacks.averaging import Weights
-from kerasreg.callbacks.calibration import NotFoldable, OutputLayer, trace_calls
+from kerasreg.callbacks.calibration import CallTrace, NotFoldable, OutputLayer
 from kerasreg.callbacks.fallbacks import Cause, Fallbacks, Feature, StepDown, brief
 from kerasreg.callbacks.monitor import CALIBRATED_KEY, LOSS_MONITORS, as_number
-from kerasreg.callbacks.record import Outcome
+from kerasreg.callbacks.record import Candidate, Outcome
 from kerasreg.callbacks.scorers import (
     SCORERS,
     BatchScorer,
@@ -31,6 +30,7 @@ from kerasreg.callbacks.scorers import (
     rounding_of,
 )
 from kerasreg.callbacks.sources import Sources
+from kerasreg.callbacks.weights import Weights, copy_weights
 from kerasreg.layers._parts.kinds import ramping_layers
 
 _GAP_KEYS = {"train_data_loss", "gap"}
@@ -41,6 +41,11 @@ _AUDIT_SPACING = 8
 # A model that draws random numbers in inference can only be checked roughly.
 _RANDOM_TOLERANCE = 0.25
 _FEW_BATCHES = 16
+# With more outputs than this for each example, as in a language model, the training sample is cut.
+_HUGE_OUTPUT = 2**17
+_FEWEST_TRAIN_EXAMPLES = 16
+# The width of a bin of `keras.metrics.AUC`, by default.
+_AUC_BIN = 0.005
 
 
 class Evaluation:
@@ -122,6 +127,10 @@ class Evaluation:
         return JoinedScorer.rows_for(self.model, self._examples, self._options)
 
     @property
+    def head(self) -> OutputLayer | None:
+        return self._options.head
+
+    @property
     def compiled_loss(self) -> CompiledLoss | None:
         return CompiledLoss.if_known(self.model)
 
@@ -135,7 +144,9 @@ class Evaluation:
 
     # Scoring
 
-    def measure(self, logs: dict[str, Any], validated: Mapping[str, Any] | None) -> float:
+    def measure(
+        self, live: Candidate, logs: dict[str, Any], validated: Mapping[str, Any] | None
+    ) -> Candidate:
         """Scores the weights for which Keras has just found `validated`, and adds to `logs`."""
         if not self._is_prepared:
             self._prepare(validated or {})
@@ -146,12 +157,13 @@ class Evaluation:
         added = {key: value for key, value in found.items() if key not in logs}
         logs.update(added)
         self._added_keys |= added.keys() & _OUR_KEYS
+        self._fallbacks.check_required()
         self._fallbacks.required.clear()
-        return self._once_calibrated(score) if score and self._key else math.nan
+        return self._with_score(live, score) if score and self._key else live
 
-    def score(self) -> float:
-        """The monitored value that the weights would have once calibrated."""
-        return self._once_calibrated(self._score())
+    def scored(self, candidate: Candidate) -> Candidate:
+        """The candidate, with the monitored value that it would have once calibrated."""
+        return self._with_score(candidate, self._score())
 
     def logged_score(self) -> float:
         """The monitored value as Keras would log it."""
@@ -166,45 +178,68 @@ class Evaluation:
         """Folds in the temperature, unless the monitored value is worse with it."""
         plain = self._score()
         outcome = Outcome(weights, self._as_it_stands(plain), penalty=plain.penalty)
-        head = self._options.head
-        if head is None or plain.calibration is None or plain.calibrated == plain.loss:
+        if plain.is_sampled:
+            self._check_folding()
+        head, found = self.head, plain.calibration
+        if head is None or found is None or not found.loss < plain.loss:
             return outcome
-        temperature = plain.calibration.temperature
-        head.fold(temperature)
+        refusal = f"No calibration: a temperature of {found.temperature:.3g} would"
+        if found.harms_hard_labels:
+            note = f"{refusal} suit the smoothed labels, but raise the log-loss of the real ones."
+            return dataclasses.replace(outcome, note=note)
+        head.fold(found.temperature)
         folded = self._score()
         value = self._as_it_stands(folded)
         # The estimated loss was interpolated, and Keras's clipping can only lower the real one.
         tolerance = rounding_of(self.model) + _INTERPOLATION_ERROR
-        if folded.loss > plain.calibrated and not is_close(
-            folded.loss, plain.calibrated, tolerance
-        ):
+        is_as_estimated = folded.loss < found.loss or is_close(folded.loss, found.loss, tolerance)
+        if not (is_as_estimated or plain.is_sampled):
             self._reject_head()
             return outcome
-        if sign * (value - outcome.score) <= 0:
-            return Outcome(self.model.get_weights(), value, temperature, folded.penalty)
-        note = (
-            f"No calibration: a temperature of {temperature:.3g} would take {self._monitor} from "
-            f"{outcome.score:.4g} to {value:.4g}."
-        )
-        return dataclasses.replace(outcome, note=note)
+        if sign * (value - outcome.score) > self._binning_error(head):
+            note = f"{refusal} take {self._monitor} from {outcome.score:.4g} to {value:.4g}."
+            return dataclasses.replace(outcome, note=note)
+        return Outcome(copy_weights(self.model, weights), value, found.temperature, folded.penalty)
+
+    def _binning_error(self, head: OutputLayer) -> float:
+        """How much a temperature may seem to harm the monitor, if that is Keras's binned AUC."""
+        metrics = [m for part in self.model.metrics for m in getattr(part, "metrics", [part])]
+        named = [m for m in metrics if f"_{self._key}".endswith(f"_{m.name}")]
+        if not any(isinstance(metric, keras.metrics.AUC) for metric in named):
+            return 0.0
+        # Between two classes a temperature changes no ranking, and so not the true AUC.
+        return math.inf if head.loss.kind == "binary" or self._options.classes == 2 else _AUC_BIN
 
     def _score(self) -> Score:
+        """Steps down from a shortcut that fails, as joined batches do when memory is short."""
         try:
             score = self._scorer().score()
-        except Exception:
-            if self._options.head is None or self._scorer_classes[0].needs_frozen_base:
+        except UnreadableData:
+            raise
+        except Exception as error:
+            scorer_class = self._scorer_classes[0]
+            if scorer_class.is_shortcut:
+                self._step_down(Cause.FAILED, brief(error))
+            elif self.head is None:
                 raise
-            # The guess at the logits may not even have the shape of the outputs.
-            self._reject_head()
+            else:
+                # This raises too, unless the search for a temperature was at fault.
+                options = dataclasses.replace(self._options, head=None)
+                scorer_class(self.model, self._examples, options).score()
+                self._drop_calibration(f"the search for a temperature failed ({brief(error)})")
             return self._score()
         if not score.logits_agree:
             self._reject_head()
         return score
 
-    def _once_calibrated(self, score: Score) -> float:
-        """The monitored value, less what a temperature takes off it if it is the loss."""
-        gain = score.loss - score.calibrated if self._key == "loss" else 0
-        return self._as_it_stands(score) - gain
+    def _with_score(self, candidate: Candidate, score: Score) -> Candidate:
+        """Only a monitored loss counts on a temperature. A metric is taken as it stands."""
+        value, gain, temperature = self._as_it_stands(score), 0.0, 1.0
+        if self._key == "loss" and score.calibration and score.calibrated < score.loss:
+            gain, temperature = score.loss - score.calibrated, score.calibration.temperature
+        return dataclasses.replace(
+            candidate, score=value - gain, temperature=temperature, uncalibrated=value
+        )
 
     def _as_it_stands(self, score: Score) -> float:
         if self._key != "loss":
@@ -215,6 +250,9 @@ class Evaluation:
         try:
             return _gap_entries(self.model, self.sources, self._train_score(), logs)
         except Exception as error:
+            if self._scorer_classes[0].is_shortcut and self.sources.validation:
+                self._step_down(Cause.FAILED, brief(error))
+                return self._gap_entries(logs)
             self._logs_gap = False
             reason = f"the training data could not be scored ({brief(error)})"
             self._fallbacks.skip(reason, Feature.GAP)
@@ -244,22 +282,28 @@ class Evaluation:
             with_metrics=logs_metrics or self._key not in (None, "loss"),
             head=head,
             outputs_per_example=sum(math.prod(n or 1 for n in shape[1:]) for shape in shapes),
+            classes=shapes[head.place][-1] if head else 1,
             frozen_base=FrozenBase.of(model, examples.size),
         )
+        if self._options.outputs_per_example > _HUGE_OUTPUT and not sources.train_is_given:
+            size = max(examples.size // 8, _FEWEST_TRAIN_EXAMPLES)
+            sources.train = sources.train and sources.train.subset(size)
         self._use([scorer for scorer in SCORERS if scorer.suits(model, examples, self._options)])
         self._with_penalty = bool(ramping_layers(model))
         if sources.validation is not None and not self._with_penalty:
             self.constant_loss = _constant_loss(model, sources.validation, shapes)
         self._is_prepared = True
+        self._fallbacks.check_required()
 
     def _trace(self) -> tuple[OutputLayer | None, list[tuple[int, ...]]]:
         """The layer to calibrate, if there is one, and the shapes of the model's outputs."""
         shapes: list[tuple[int, ...]] = []
         try:
-            calls, shapes = trace_calls(self.model, self._examples.first.x)
+            trace = CallTrace(self.model, self._examples.first.x)
+            shapes = trace.shapes
             if not (self._calibrates and self._key):
                 return None, shapes
-            return OutputLayer.find(calls, CompiledLoss.of(self.model)), shapes
+            return OutputLayer.find(self.model, trace), shapes
         except (NotFoldable, KerasChanged) as error:
             reason = str(error)
         except Exception:
@@ -328,18 +372,40 @@ class Evaluation:
             try:
                 score = self._score()
                 objection = self._objection(score, logged)
+                # This check costs two batches, so it grows rarer. The restored model gets one too.
+                if objection is None and math.log(self._checks, 4).is_integer():
+                    self._check_folding()
+            except UnreadableData as error:
+                self.give_up(error)
+                continue
             except Exception as error:
-                detail = f"the validation data could not be scored ({brief(error)})"
-                self._step_down(Cause.FAILED, detail)
+                self._step_down(Cause.FAILED, _cannot_score(error))
                 continue
             if objection is not None:
                 self._step_down(Cause.DISAGREED, objection)
                 continue
-            # This check costs two batches, so it grows rarer. The restored model gets one too.
-            if math.log(self._checks, 4).is_integer():
-                self._check_folding()
             return score if self._options.head else dataclasses.replace(score, calibration=None)
         return None
+
+    def try_calibration(self) -> None:
+        """Finds out before training whether the output layer can take a temperature."""
+        self.prepare_early()
+        generator = np.random.default_rng(0)
+        # Biases and branches that start at zero would hide what they do to the output later.
+        for variable in self.model.trainable_weights:
+            value = variable.numpy()
+            if value.ndim < 2 or not value.any():
+                variable.assign(value + generator.normal(0, 0.2, value.shape).astype(value.dtype))
+        if self.head is not None:
+            self._score()
+            self._check_folding()
+        self._fallbacks.check_required()
+
+    def give_up(self, error: Exception) -> None:
+        """Leaves the choice to the logs, because the validation data can no longer be scored."""
+        self._use(self._scorer_classes[:1])
+        if self._scorer_classes:
+            self._step_down(Cause.FAILED, _cannot_score(error))
 
     def _check_folding(self) -> None:
         scorer, head = self._scorer(), self._options.head
@@ -348,8 +414,6 @@ class Evaluation:
         weights = head.layer.get_weights()
         try:
             folds = scorer.folding_halves_logits()
-        except Exception:
-            folds = False
         finally:
             head.layer.set_weights(weights)
         if not folds:
@@ -388,6 +452,10 @@ class Evaluation:
             if not is_close(value, logged, tolerance):
                 return f"scoring gave val_{key} {value:.5g} where `fit` logged {logged:.5g}"
         return None
+
+
+def _cannot_score(error: Exception) -> str:
+    return f"the validation data could not be scored ({brief(error)})"
 
 
 def _check_data(model: keras.Model, scorer: EvaluateScorer) -> dict[str, Any]:

@@ -43,10 +43,13 @@ class Fallbacks:
 
     def skip(self, reason: str, *features: Feature) -> None:
         for feature in features:
+            if feature in self.wanted | self.required:
+                self.skipped.setdefault(feature, reason)
+
+    def check_required(self) -> None:
+        for feature, reason in self.skipped.items():
             if feature in self.required:
                 raise ValueError(f"EarlyStopping was asked for {feature}, but {reason}.")
-            if feature in self.wanted:
-                self.skipped.setdefault(feature, reason)
 
     def notes(self) -> list[str]:
         """One sentence for each reason that a feature was skipped."""

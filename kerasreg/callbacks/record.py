@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasreg.callbacks.averaging import RunningAverage, Weights
+from kerasreg.callbacks.averaging import RunningAverage
+from kerasreg.callbacks.weights import Weights
 from kerasreg.diagnosis.curves import Curves, loss_keys, read_curves
 
 
@@ -23,6 +24,9 @@ class Candidate:
     averaged: bool = False
     # From the warm-up: stands in only until a later epoch competes.
     provisional: bool = False
+    # The temperature that `score` counts on, and the score without it.
+    temperature: float = 1.0
+    uncalibrated: float = math.nan
 
     @property
     def is_scored(self) -> bool:
@@ -91,6 +95,8 @@ class RunRecord:
     """All that a resumed run needs, so all that the backup holds."""
 
     identity: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    monitor: str = ""
+    mode: str = ""
     epochs: list[int] = dataclasses.field(default_factory=list)
     logs: list[dict[str, float]] = dataclasses.field(default_factory=list)
     # Keras's own contest, on the logged value. Its winner is what we fall back on.
@@ -108,7 +114,7 @@ class RunRecord:
     sign: int | None = None
     has_logged_monitor: bool = False
     # What Keras's own callback would have done by now, with the same arguments.
-    keras_best_epoch: int | None = None
+    keras_best: Candidate | None = None
     keras_has_stopped: bool = False
     # The first epoch after a variational layer's KL penalty has ramped up.
     ramp_end: int = 0

@@ -4,23 +4,37 @@ import collections
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
 from keras import ops
 
-from kerasreg._core.anatomy import distinct, fixed_batch_size, has_graph, is_stock, kernels, walk
+from kerasreg._core.anatomy import (
+    distinct,
+    fixed_batch_size,
+    has_graph,
+    is_stock,
+    kernels,
+    takes_training,
+    walk,
+)
 from kerasreg._core.batches import ELEMENTS_PER_CALL, Batch, arrays_in, example_width
-from kerasreg._core.compiled_loss import CompiledLoss, evaluates_as_compiled, is_summed
+from kerasreg._core.compiled_loss import (
+    by_output,
+    evaluates_as_compiled,
+    is_summed,
+    reductions,
+)
 from kerasreg._core.data import SMALL_BYTES, Examples, Replay
 from kerasreg._core.graph import Graph, Node, lookup, replay, trace
 from kerasreg._core.keras_internals import kept_on_failure, swap_compiled_step
 from kerasreg._core.probe import Probe, gathered
 from kerasreg._core.replicas import replica_count
-from kerasreg._core.scopes import all_variables, discarding_updates, preserved_state
+from kerasreg._core.scopes import all_variables, discarding_updates, preserved_state, shadowed
 from kerasreg._core.tensors import Tensor, widen
 from kerasreg.callbacks.calibration import (
     ERRORS_TO_SHARPEN,
@@ -39,6 +53,9 @@ _FEW_LOGITS = 64
 _KNOTS_AT_A_TIME = 3
 # Beyond this many, one example at a time too.
 _MANY_LOGITS = 2**13
+# Then the temperature comes from a sample: of this many predictions, or this share if that is more.
+_SAMPLED_PREDICTIONS = 256
+_SAMPLED_SHARE = 1 / 32
 # Counts and metric states add up over batches. Losses are averaged.
 _ADDED = ("errors", "metric")
 _MOST_BATCHES_JOINED = 16
@@ -61,12 +78,15 @@ class Score:
     calibration: Calibration | None = None
     # False if the loss of the logits is not the model's loss, which rules calibration out.
     logits_agree: bool = True
+    # Whether the calibration comes from a sample of the examples.
+    is_sampled: bool = False
 
     @property
     def calibrated(self) -> float:
-        if self.calibration is None or not self.calibration.loss < self.loss:
-            return self.loss
-        return self.calibration.loss
+        """The loss at the best temperature, where that is worth using."""
+        found = self.calibration
+        is_useful = found is not None and found.loss < self.loss and not found.harms_hard_labels
+        return found.loss if found is not None and is_useful else self.loss
 
 
 def is_close(ours: Any, theirs: Any, tolerance: float) -> bool:
@@ -91,7 +111,10 @@ class ScorerOptions:
     # The layer whose best temperature is wanted.
     head: OutputLayer | None = None
     outputs_per_example: int = 1
+    classes: int = 1
     most_rows: int | None = None
+    # Whether the temperature of a very large output may come from a sample of the examples.
+    may_sample: bool = True
     frozen_base: FrozenBase | None = None
     # Whether the examples are yet to go through the preprocessing in the model's own `evaluate`.
     is_raw: bool = False
@@ -103,7 +126,6 @@ class Scorer:
     name: ClassVar[str]
     # Whether it departs from Keras's batches to save time, so that the next scorer can do as much.
     is_shortcut: ClassVar[bool] = False
-    needs_frozen_base: ClassVar[bool] = False
 
     def __init__(self, model: keras.Model, examples: Examples, options: ScorerOptions) -> None:
         self._model, self.examples, self._options = model, examples, options
@@ -121,11 +143,23 @@ class BatchScorer(Scorer):
 
     name = "Keras's batches"
 
-    def __init__(self, model: keras.Model, examples: Examples, options: ScorerOptions) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        examples: Examples,
+        options: ScorerOptions,
+        run: Callable[..., Any] | None = None,
+    ) -> None:
+        """`run` stands in for the model, where the examples hold a frozen base's features."""
         super().__init__(model, examples, options)
+        self._run = model if run is None else run
         self._rows = self.rows_for(model, examples, options)
         self._with_metrics, self._head = options.with_metrics, options.head
-        self._loss = CompiledLoss.if_known(model)
+        self._sample: BatchScorer | None = None
+        size = _calibration_sample_size(examples, options)
+        if size is not None:
+            options = dataclasses.replace(options, with_metrics=False, may_sample=False)
+            self._sample, self._head = BatchScorer(model, examples.subset(size), options, run), None
         self._rounding = rounding_of(model)
         self._variables = all_variables(model)
         self._metric_variables = model.metrics_variables
@@ -134,9 +168,9 @@ class BatchScorer(Scorer):
         has_few = options.outputs_per_example <= _FEW_LOGITS
         self._knot_count = len(KNOTS) if has_few else _KNOTS_AT_A_TIME
         self._last_knot = 0
-        if self._loss is not None and self._head is not None:
+        if self._head is not None:
             self._logit_sums = LogitSums(
-                self._loss, one_at_a_time=options.outputs_per_example > _MANY_LOGITS
+                self._head.loss, one_at_a_time=options.outputs_per_example > _MANY_LOGITS
             )
         self._probe = Probe(model, self._forward)
 
@@ -150,30 +184,38 @@ class BatchScorer(Scorer):
         totals = self._totals(self.examples.batches(self._rows), knots)
         logged, loss, comparable, penalty, added = map(float, totals["losses"])
         logs = {**self._metrics(totals), "loss": logged}
+        plain = Score(logs, loss, penalty, comparable)
+        if self._sample is not None and math.isfinite(loss):
+            return _calibrated_like(plain, self._sample.score())
         if self._head is None or not math.isfinite(loss):
-            return Score(logs, loss, penalty, comparable)
+            return plain
         of_logits = totals["sums"][0, 0] + added
         slack = 2 * totals["saturated"]
         nearest = np.clip(loss, of_logits - slack, of_logits + slack)
         if not is_close(nearest, loss, self._rounding):
-            return Score(logs, loss, penalty, comparable, logits_agree=False)
+            return dataclasses.replace(plain, logits_agree=False)
         may_sharpen = self._head.may_grow and totals["errors"] >= ERRORS_TO_SHARPEN
         found = calibrate(dict(zip(knots, totals["sums"])), self._sums_at, may_sharpen)
         self._last_knot = round(-math.log(found.temperature, STEP))
-        calibration = Calibration(found.temperature, found.loss + added)
-        return Score(logs, loss, penalty, comparable, calibration)
+        # A temperature also shrinks what smoothing adds, which is no gain on the real labels.
+        hard_gain = (
+            totals["sums"][0, 0] - found.loss - totals["smoothing"] * (1 - 1 / found.temperature)
+        )
+        harms = bool(self._head.loss.label_smoothing and hard_gain < 0)
+        return dataclasses.replace(
+            plain, calibration=Calibration(found.temperature, found.loss + added, harms)
+        )
 
     def folding_halves_logits(self) -> bool:
         """Whether the head scales the logits and nothing else. It leaves the head changed."""
+        if self._sample is not None:
+            return self._sample.folding_halves_logits()
         assert self._head is not None
         batch = [next(self.examples.batches(self._rows))]
         knots = [0, *[-2] * self._knot_count]  # Knot -2 halves the logits.
         expected = self._totals(batch, knots)["sums"][1, 0]
         self._head.fold(2.0)
         return is_close(self._totals(batch, knots)["sums"][0, 0], expected, self._rounding)
-
-    def _run(self, x: Any, training: bool) -> Any:
-        return self._model(x, training=training)
 
     def _sums_at(self, knot: int) -> Sums:
         knots = knots_around(knot, self._knot_count)
@@ -210,16 +252,14 @@ class BatchScorer(Scorer):
         model, x, y, result = self._model, feed["x"], feed.get("y"), {}
         zeros = {id(v): ops.zeros(v.shape, v.dtype) for v in self._metric_variables}
         with discarding_updates(self._variables, zeros):
-            if self._head is None or self._loss is None:
+            if self._head is None:
                 outputs = self._run(x, training=False)
             else:
-                outputs, logits = self._head.run(self._run, x, self._loss.from_logits)
+                outputs, logits = self._head.run(self._run, x)
                 weights = feed.get("class_weight", feed.get("weight"))
                 inverses = ops.max(feed["inverses"], axis=0)
-                parts = (
-                    next(iter(arrays_in(part)), None) for part in (outputs, logits, y, weights)
-                )
-                result = self._logit_sums(*parts, inverses)  # type: ignore[call-arg]
+                output, labels, weights = (self._of_head(outputs, p) for p in (outputs, y, weights))
+                result = self._logit_sums(output, logits, labels, weights, inverses)
             logged = self._total_loss(x, y, outputs, feed.get("weight"))
             if self._with_metrics:
                 model.compute_metrics(x, y, outputs, feed.get("weight"))
@@ -232,6 +272,15 @@ class BatchScorer(Scorer):
             ]
             result["losses"] = ops.stack([logged, *(w - penalty for w in weighted), penalty, added])
         return {key: gathered(value[None]) for key, value in result.items()}
+
+    def _of_head(self, outputs: Any, values: Any) -> Any:
+        """Of outputs, targets or weights, those that belong to the output being calibrated."""
+        assert self._head is not None
+        flat = by_output(self._model, outputs, values)
+        if len(flat) == len(keras.tree.flatten(outputs)):
+            return flat[self._head.place]
+        # Keras lets the outputs that have no loss go without targets.
+        return next(iter(arrays_in(values)), None)
 
     def _total_loss(self, x: Any, y: Any, outputs: Any, weights: Any) -> Tensor:
         mode = {"training": False} if self._takes_training else {}
@@ -283,6 +332,10 @@ class JoinedScorer(BatchScorer):
 
     @classmethod
     def rows_for(cls, model: keras.Model, examples: Examples, options: ScorerOptions) -> int | None:
+        # Keras logs no class-weighted loss, so nothing would show that joining had changed it.
+        divides_by_weight = "mean_with_sample_weight" in reductions(model)
+        if divides_by_weight and examples.has_class_weights:
+            return None
         if fixed_batch_size(model) or is_summed(model):
             return None
         size, x = examples.batch_sizes[0], examples.first.x
@@ -297,19 +350,15 @@ class FeatureScorer(JoinedScorer):
     """Runs the frozen start of a model once, and only the rest of it for each score."""
 
     name = "frozen features"
-    needs_frozen_base = True
 
     def __init__(self, model: keras.Model, examples: Examples, options: ScorerOptions) -> None:
         assert options.frozen_base is not None
-        self._base = options.frozen_base
-        super().__init__(model, self._base.features_of(examples), options)
+        base = options.frozen_base
+        super().__init__(model, base.features_of(examples), options, base.run_rest)
 
     @classmethod
     def suits(cls, model: keras.Model, examples: Examples, options: ScorerOptions) -> bool:
         return options.frozen_base is not None
-
-    def _run(self, x: Any, training: bool) -> Any:
-        return self._base.run_rest(x)
 
 
 class FrozenBase:
@@ -317,16 +366,10 @@ class FrozenBase:
 
     def __init__(self, model: keras.Model, graph: Graph) -> None:
         self._model, self._graph = model, graph
-        self._frozen: list[Node] = []
-        self._rest: list[Node] = []
-        changing: set[int] = set()
-        for node in graph.nodes:
-            is_trained = bool(getattr(node.operation, "trainable_weights", None))
-            if is_trained or changing & set(map(id, node.inputs)):
-                changing.update(map(id, node.outputs))
-                self._rest.append(node)
-            else:
-                self._frozen.append(node)
+        self._frozen, self._rest = graph.split(
+            lambda node: bool(getattr(node.operation, "trainable_weights", None))
+        )
+        changing = {id(tensor) for node in self._rest for tensor in node.outputs}
         used = [t for node in self._rest for t in node.inputs] + keras.tree.flatten(graph.outputs)
         self._features = distinct(t for t in used if id(t) not in changing)
         self._entry = keras.Model(graph.inputs, keras.tree.flatten(graph.inputs))
@@ -356,18 +399,26 @@ class FrozenBase:
         options = dataclasses.replace(examples.options, steps=None, preprocess=None)
         return Examples(examples.name, Replay(iter(list(batches))), options)
 
-    def run_rest(self, features: Any) -> Any:
+    def run_rest(self, features: Any, training: bool = False) -> Any:
         """The model's outputs for these features, in inference mode."""
         values = dict(zip(map(id, self._features), features))
-        return lookup(self._graph.outputs, replay(self._rest, values))
+        return lookup(self._graph.outputs, replay(self._rest, values, _in_inference))
 
     def _extract(self, x: Any) -> list[Any]:
         with discarding_updates(all_variables(self._model)):
-            return lookup(self._features, replay(self._frozen, self._graph.bind(self._entry(x))))
+            values = self._graph.bind(self._entry(x))
+            return lookup(self._features, replay(self._frozen, values, _in_inference))
 
 
 def _replicas(model: keras.Model) -> int:
     return getattr(getattr(model, "distribute_strategy", None), "num_replicas_in_sync", 1)
+
+
+def _in_inference(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs one call of a graph. Keras's augmentation layers would train unless told otherwise."""
+    if isinstance(node.operation, keras.Layer) and takes_training(node.operation):
+        kwargs = {**kwargs, "training": False}
+    return node.operation(*args, **kwargs)
 
 
 class EvaluateScorer(Scorer):
@@ -399,9 +450,13 @@ class EvaluateScorer(Scorer):
         model, batch = self._model, self.examples.first
         is_own = self._options.is_raw and not self.examples.options.preprocess
         evaluate = type(model).evaluate if is_own else keras.Model.evaluate
-        arguments = {**batch._asdict(), "batch_size": batch.size, "return_dict": True}
+        arguments = {**batch._asdict(), "batch_size": batch.size}
+        if not isinstance(self.examples.data, tuple | list):
+            # As a stream, so that the step gets it in the form in which it gets the rest.
+            parts = tuple(part for part in batch if part is not None)
+            arguments = {"x": (parts for _ in itertools.count()), "steps": 1}
         with self._testing():
-            return [evaluate(model, **arguments, verbose=0) for _ in range(times)]
+            return [evaluate(model, **arguments, verbose=0, return_dict=True) for _ in range(times)]
 
     def is_random(self) -> bool:
         """Whether the model scores the same examples differently each time, as a VAE does."""
@@ -427,8 +482,9 @@ class EvaluateScorer(Scorer):
         model = self._model
         metrics = [(variable, variable.numpy()) for variable in model.metrics_variables]
         theirs = swap_compiled_step(model, "test", self._test_function)
+        unwrapping = _unwrapping(model) if self.examples.is_bare else contextlib.nullcontext()
         try:
-            with preserved_state(model), kept_on_failure(model), _unsharded():
+            with preserved_state(model), kept_on_failure(model), _unsharded(), unwrapping:
                 yield
         finally:
             self._test_function = swap_compiled_step(model, "test", theirs)
@@ -441,6 +497,30 @@ class EvaluateScorer(Scorer):
 SCORERS: tuple[type[Scorer], ...] = (FeatureScorer, JoinedScorer, BatchScorer, EvaluateScorer)
 
 
+def _calibration_sample_size(examples: Examples, options: ScorerOptions) -> int | None:
+    """How many examples the temperature is to be found from, or None for all."""
+    if (
+        options.head is None
+        or not options.may_sample
+        or options.outputs_per_example <= _MANY_LOGITS
+    ):
+        return None
+    predictions = max(options.outputs_per_example // options.classes, 1)
+    size = math.ceil(max(_SAMPLED_PREDICTIONS / predictions, _SAMPLED_SHARE * examples.size))
+    return size if 2 * size <= examples.size else None
+
+
+def _calibrated_like(score: Score, sample: Score) -> Score:
+    """The score, with a temperature that lowers its loss by the same share as the sample's."""
+    found = sample.calibration
+    if found is not None:
+        share = found.loss / sample.loss if sample.loss > 0 else 1.0
+        found = dataclasses.replace(found, loss=score.loss * share)
+    return dataclasses.replace(
+        score, calibration=found, logits_agree=sample.logits_agree, is_sampled=True
+    )
+
+
 def _sum(terms: Iterable[Tensor]) -> Tensor:
     return ops.cast(sum((ops.sum(widen(term)) for term in terms), ops.zeros(())), "float32")
 
@@ -450,6 +530,12 @@ def _activity_penalized(model: keras.Model) -> list[keras.Layer]:
     found = [layer for layer in walk(model) if layer.activity_regularizer is not None]
     inner = {id(part) for layer in found for part in walk(layer)[1:]}
     return [layer for layer in found if id(layer) not in inner]
+
+
+def _unwrapping(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Hands `test_step` the `x` out of each `(x,)`, which is all that a generator may yield."""
+    step = model.test_step
+    return shadowed(model, test_step=lambda *arguments: step(*arguments[:-1], arguments[-1][0]))
 
 
 @contextlib.contextmanager

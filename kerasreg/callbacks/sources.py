@@ -13,12 +13,11 @@ from kerasreg._core.batches import ELEMENTS_PER_CALL, KERAS_BATCH_SIZE, example_
 from kerasreg._core.data import (
     Examples,
     ReadOptions,
-    can_share,
-    is_grain,
     is_stream,
     preprocessing_of,
     stream_length,
 )
+from kerasreg._core.isolation import for_another_reader
 from kerasreg._core.keras_internals import KerasChanged
 from kerasreg.callbacks.fallbacks import brief
 
@@ -91,7 +90,9 @@ def find_sources(model: keras.Model, given: Given, fit: Mapping[str, Any] | None
     if sources.validation_is_given:
         steps = given.validation_steps
         sources.validation = Examples(
-            "validation_data", given.validation, dataclasses.replace(options, steps=steps)
+            "validation_data",
+            _copy_if_possible(given.validation),
+            dataclasses.replace(options, steps=steps),
         )
     elif given.validation is None or sources.train_is_given:
         try:
@@ -108,7 +109,7 @@ def find_sources(model: keras.Model, given: Given, fit: Mapping[str, Any] | None
             # The logged validation loss, which it is compared with, has no class weights.
             options = dataclasses.replace(options, class_weight=None)
         size = int(np.clip(validation.size if validation else 1024, 256, 2048))
-        sources.train = Examples.sample("train_data", given.train, options, size)
+        sources.train = Examples.sample("train_data", _copy_if_possible(given.train), options, size)
     elif validation is not None:
         try:
             sources.train = _fit_sample(fit, validation)
@@ -144,6 +145,8 @@ def _fit_validation(model: keras.Model, fit: Mapping[str, Any] | None) -> Exampl
         if steps:
             steps = math.ceil(steps / model.steps_per_execution) * model.steps_per_execution
         options = ReadOptions(batch_size or KERAS_BATCH_SIZE, steps, fit.get("class_weight"))
+        # Without steps, Keras reads it to its end.
+        options = dataclasses.replace(options, is_finite=not steps)
         return Examples("validation_data", data, options)
     except Exception as error:
         # The callback must run wherever Keras's does.
@@ -166,17 +169,23 @@ def _fit_sample(fit: Mapping[str, Any] | None, validation: Examples) -> Examples
 
 
 def _shared(kind: str, parts: tuple[Any, ...], steps: int | None) -> Any:
-    """The arrays, or the stream if reading it does `fit` no harm."""
-    x = parts[0]
-    if not is_stream(x):
+    """`fit`'s arrays, or its stream if reading that does `fit` no harm."""
+    if not is_stream(parts[0]):
         return parts
     try:
-        if can_share(x) or (is_grain(x) and steps):
-            return x
+        stream = for_another_reader(parts[0], steps)
     except KerasChanged as error:
         raise Unreadable(str(error)) from error
-    argument = "validation_data" if kind == "validation" else "train_data"
-    raise Unreadable(
-        f"`fit`'s {kind} data is a generator or a stream of unknown length, so reading it could "
-        f"use it up; give the callback `{argument}=` of its own"
-    )
+    if stream is None:
+        argument = "validation_data" if kind == "validation" else "train_data"
+        raise Unreadable(
+            f"`fit`'s {kind} data is a generator or a stream of unknown length, so reading it "
+            f"could use it up; give the callback `{argument}=` of its own"
+        )
+    return stream
+
+
+def _copy_if_possible(data: Any) -> Any:
+    """The callback's own data, which `fit` may have been given too."""
+    copy = for_another_reader(data, steps=None) if hasattr(data, "element_spec") else None
+    return data if copy is None else copy

@@ -73,8 +73,8 @@ class Stopping:
         ]
         if not record.keras_has_stopped:
             record.keras_has_stopped = has_run_out[0]
-            if improved[0] or record.keras_best_epoch is None:
-                record.keras_best_epoch = epoch
+            if improved[0] or record.keras_best is None:
+                record.keras_best = scored[0] if scored else Candidate(epoch=epoch)
         rule = self._first_met(record, logs)
         if rule is not None:
             return f"epoch {epoch + 1}, by {getattr(rule, '__name__', rule)}"

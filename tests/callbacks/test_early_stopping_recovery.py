@@ -1,10 +1,12 @@
 """The best weights survive Ctrl-C, NaN and crashes."""
 
+import os
 import shutil
 
 import keras
 import numpy as np
 import pytest
+from setups import Pages
 from support import BACKEND, assert_same_weights, classifier, noisy_classes
 
 from kerasreg.callbacks import EarlyStopping
@@ -216,3 +218,98 @@ def test_ctrl_c_inside_a_step(step, call, tmp_path):
     assert model.evaluate(*VAL, verbose=0) == pytest.approx(stop.best, rel=1e-5)
     assert model.optimizer.learning_rate.numpy() == pytest.approx(0.03)
     assert np.isfinite(model.fit(*TRAIN, **fit_once).history["loss"]).all()
+
+
+def test_restoring_needs_no_disk(tmp_path):
+    folder = tmp_path / "models"
+
+    def take_folder_away(epoch, logs):
+        if epoch == 0:
+            shutil.rmtree(folder)
+            folder.write_text("no longer a folder")
+
+    model, stop = classifier(), EarlyStopping(checkpoint=folder / "best.keras")
+    with pytest.raises(OSError, match="models"):
+        fit(model, [stop, keras.callbacks.LambdaCallback(on_epoch_end=take_folder_away)])
+    with pytest.warns(UserWarning, match="could not write its checkpoint"):
+        stop.restore()
+    assert model.evaluate(*VAL, verbose=0) == pytest.approx(stop.best, rel=1e-5)
+
+
+def test_restoring_needs_no_data(monkeypatch):
+    monkeypatch.setattr("kerasreg._core.data.SMALL_BYTES", 1000)
+    model, data = classifier(), Pages(VAL)
+    stop = EarlyStopping(validation_data=data, start_from_epoch=3)
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, [stop, Interrupt(5)])
+    best, data.data = stop.best, None
+    stop.restore()
+    assert stop.temperature > 1
+    assert model.evaluate(*VAL, verbose=0) == pytest.approx(best, rel=1e-3)
+    assert "could not be scored again" in " ".join(stop.diagnosis.notes)
+
+
+@pytest.mark.parametrize("changes", [{"monitor": "loss"}, {"mode": "max"}])
+def test_a_resume_with_another_aim_is_refused(changes, tmp_path):
+    backup, _ = crash(tmp_path, 1)
+    files = sorted(tmp_path.rglob("*"))
+    with pytest.raises(ValueError, match="resuming a run with monitor='val_loss'"):
+        fit(classifier(), [backup, EarlyStopping(backup_dir=tmp_path / "ours", **changes)])
+    assert sorted(tmp_path.rglob("*")) == files
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_first", "name"), [(True, "training_metadata"), (False, "latest")])
+def test_a_kill_between_renames_resumes_right(is_first, name, uninterrupted, tmp_path, monkeypatch):
+    replace, calls = os.replace, []
+
+    def die_in_third(source, target):
+        calls.append(os.path.basename(target).startswith(name))
+        if calls[-1] and sum(calls) == 3:
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", die_in_third)
+    model, callbacks = classifier(), crash(tmp_path, 29)
+    fit(model, callbacks if is_first else callbacks[::-1])
+    assert_same_weights(model.get_weights(), uninterrupted[0])
+    assert [path for path in tmp_path.rglob("*") if path.name != "ours"] == []
+
+
+def test_half_written_files_are_removed_by_the_next_run(tmp_path):
+    for name in ("best.keras-x", "kerasreg-early-stopping-3.npz-x", "other.keras-x"):
+        (tmp_path / f"kerasreg-partial-{name}").mkdir()
+    options = {"checkpoint": tmp_path / "best.keras", "backup_dir": tmp_path}
+    fit(classifier(), [EarlyStopping(patience=0, validation_data=False, **options)])
+    assert sorted(os.listdir(tmp_path)) == ["best.keras", "kerasreg-partial-other.keras-x"]
+
+
+def test_a_checkpoint_follows_links_and_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "best.keras").symlink_to("disk/model")
+    model = classifier()
+    options = {"checkpoint": "~/best.keras", "backup_dir": "~/backup", "validation_data": False}
+    fit(model, [EarlyStopping(patience=0, **options)])
+    assert sorted(os.listdir(tmp_path)) == ["backup", "best.keras", "disk"]
+    assert (tmp_path / "best.keras").is_symlink()
+    saved = keras.saving.load_model(tmp_path / "best.keras")
+    assert_same_weights(saved.get_weights(), model.get_weights())
+
+
+@pytest.mark.slow
+def test_a_frozen_base_stays_out_of_the_backup(tmp_path):
+    def run(folder, *others):
+        keras.utils.set_random_seed(1)
+        model = classifier(keras.layers.Dense(300, "relu", trainable=False))
+        stop = EarlyStopping(patience=3, backup_dir=folder / "ours")
+        fit(model, [keras.callbacks.BackupAndRestore(folder / "keras"), stop, *others])
+        return model.get_weights()
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, Interrupt(3))
+    for path in (tmp_path / "ours").iterdir():
+        with np.load(path) as file:
+            shapes = {array.shape for array in file.values()}
+        assert shapes & {(12, 300), (300, 3)} == {(300, 3)}
+    assert_same_weights(run(tmp_path), run(tmp_path / "uninterrupted"))

@@ -7,9 +7,11 @@ import setups
 from keras import layers as kl
 from setups import TRAIN, VAL, compiled, mlp
 
+from kerasreg._core.probe import Probe
 from kerasreg.callbacks import EarlyStopping, early_stopping
 from kerasreg.callbacks.fallbacks import Cause
 
+SLOW = pytest.mark.slow
 JOINED, BATCHES = "joined batches", "Keras's batches"
 
 
@@ -22,12 +24,17 @@ def step_downs(stop):
     return [(step.scorer, step.cause) for step in stop._fallbacks.step_downs]
 
 
+def augmented_frozen_base():
+    stack = [kl.Reshape((2, 2, 3)), kl.RandomFlip(), kl.Conv2D(4, 1, trainable=False), kl.Flatten()]
+    return compiled(keras.Sequential([keras.Input((12,)), *stack, kl.Dense(3, "softmax")]))
+
+
 @pytest.mark.parametrize(
     ("build", "scorer"),
     [
         (lambda: compiled(mlp(), metrics=["accuracy"]), JOINED),
         (lambda: compiled(mlp(kl.Dense(1), kernel_regularizer="l2"), "mse"), JOINED),
-        (lambda: compiled(mlp(trainable=False)), "frozen features"),
+        (augmented_frozen_base, "frozen features"),
         (lambda: setups.summed_loss().model, BATCHES),
     ],
 )
@@ -41,6 +48,34 @@ def test_a_loss_over_the_whole_batch_steps_down_once():
     stop = EarlyStopping()
     setups.loss_over_the_whole_batch().fit(stop, epochs=1)
     assert (stop._fallbacks.scorer, step_downs(stop)) == (BATCHES, [(JOINED, Cause.DISAGREED)])
+
+
+@pytest.mark.parametrize("failing_call", [1, *(pytest.param(n, marks=SLOW) for n in (2, 5, 6))])
+def test_joined_batches_that_exhaust_memory_cost_only_speed(failing_call, monkeypatch):
+    """The calls are the first score, the check of folding, an average, and the restored model."""
+    predict, large = Probe.predict_on_batch, []
+
+    def short_of_memory(probe, feed):
+        if len(feed["x"]) > 32 and "inverses" in feed:
+            large.append(None)
+            if len(large) >= failing_call:
+                raise MemoryError("out of memory")
+        return predict(probe, feed)
+
+    monkeypatch.setattr(Probe, "predict_on_batch", short_of_memory)
+    model, stop = compiled(mlp()), EarlyStopping()
+    fit(model, stop)
+    assert (step_downs(stop), stop._fallbacks.skipped) == ([(JOINED, Cause.FAILED)], {})
+    assert stop.temperature != 1
+    assert model.evaluate(*VAL, verbose=0) == pytest.approx(stop.best, rel=1e-5)
+
+
+def test_class_weights_in_a_loss_that_divides_by_each_batchs_weight():
+    loss = keras.losses.SparseCategoricalCrossentropy(reduction="mean_with_sample_weight")
+    model, stop, by_class = compiled(mlp(), loss), EarlyStopping(), np.array([9.0, 1.0, 0.5])
+    fit(model, stop, class_weight=dict(enumerate(by_class)))
+    weighted = model.evaluate(*VAL, sample_weight=by_class[VAL[1]], verbose=0)
+    assert weighted == pytest.approx(stop.best, rel=1e-5)
 
 
 def test_the_summary_gets_what_keras_would_restore_and_the_data(monkeypatch):
