@@ -22,28 +22,31 @@ _SEARCH_DEPTH = 5
 _SEARCH_LENGTH = 64
 
 
-def for_another_reader(stream: Any, steps: int | None) -> Any:
+def for_another_reader(stream: Any, steps: int | None, is_training: bool) -> Any:
     """The stream or a copy, to read beside a `fit` that takes `steps` batches of it, or all.
 
-    None if reading it could take batches away from `fit`.
+    None if reading it could take batches away from `fit`. Training data is guarded more closely:
+    no generator of unknown length is run, and no cache is filled, as neither can be undone.
     """
     if isinstance(stream, Iterator):
         return None
-    # What `fit` reads to its end in every epoch must start afresh for each reader.
     length = stream_length(stream)
-    restarts = length not in (None, math.inf) or (length is None and not steps)
+    is_finite = length not in (None, math.inf)
+    # What `fit` reads to its end in every epoch must start afresh for each reader.
+    is_read_whole = length is None and not steps
+    is_generator_safe = is_finite or (is_read_whole and not is_training)
     if not _is_tf_dataset(stream):
         # Grain's datasets hold no state.
-        return stream if restarts or type(stream).__module__.startswith("grain.") else None
+        return stream if is_generator_safe or type(stream).__module__.startswith("grain.") else None
     graph = _graph_of(stream)
     if graph is None:
-        restarts = restarts or None not in map(
-            stream_length, keras_internals.dataset_stages(stream)
-        )
-        return stream if restarts else None
+        lengths = map(stream_length, keras_internals.dataset_stages(stream))
+        return stream if is_finite or is_read_whole or None not in lengths else None
     operations = {node.op for function in graph.library.function for node in function.node_def}
-    if not restarts and "GeneratorDataset" in operations:
+    if "GeneratorDataset" in operations and not is_generator_safe:
         return None
+    if is_training:
+        _bypass_caches(graph)
     return _with_own_shuffles(stream, graph)
 
 
@@ -79,6 +82,14 @@ def _array_bytes(dataset: Any) -> int:
         for source in sources
         for spec in keras.tree.flatten(source.element_spec)
     )
+
+
+def _bypass_caches(graph: Any) -> None:
+    sources = {
+        node.name: node.input[0] for node in graph.node if node.op.startswith("CacheDataset")
+    }
+    for node in graph.node:
+        node.input[:] = [sources.get(name, name) for name in node.input]
 
 
 def _with_own_shuffles(dataset: Any, graph: Any) -> Any:
@@ -119,8 +130,9 @@ def _parts_of(item: Any) -> list[Any]:
         return []
     parts = list(getattr(item, "__dict__", {}).values())
     getter = getattr(type(item), "__getitem__", None)
-    if inspect.isfunction(getter):
-        named = inspect.getclosurevars(getter)
+    # It raises for a function that is not Python's, or that names a variable without a value.
+    with contextlib.suppress(TypeError, ValueError):
+        named = inspect.getclosurevars(getter)  # type: ignore[arg-type]
         parts += [
             x for x in (*named.globals.values(), *named.nonlocals.values()) if _is_generator(x)
         ]

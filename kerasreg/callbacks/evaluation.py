@@ -49,7 +49,9 @@ _AUC_BIN = 0.005
 
 
 class Evaluation:
-    """Every method works on the weights that the model holds, and may leave others in it.
+    """Scores the weights that the model holds, and checks each epoch's score against Keras's.
+
+    A method may leave other weights in the model: the `Supervisor` puts them back.
 
     Args:
         model: The model that is being trained.
@@ -195,6 +197,8 @@ class Evaluation:
         is_as_estimated = folded.loss < found.loss or is_close(folded.loss, found.loss, tolerance)
         if not (is_as_estimated or plain.is_sampled):
             self._reject_head()
+            return outcome
+        if folded.loss > plain.loss:
             return outcome
         if sign * (value - outcome.score) > self._binning_error(head):
             note = f"{refusal} take {self._monitor} from {outcome.score:.4g} to {value:.4g}."

@@ -109,7 +109,9 @@ def find_sources(model: keras.Model, given: Given, fit: Mapping[str, Any] | None
             # The logged validation loss, which it is compared with, has no class weights.
             options = dataclasses.replace(options, class_weight=None)
         size = int(np.clip(validation.size if validation else 1024, 256, 2048))
-        sources.train = Examples.sample("train_data", _copy_if_possible(given.train), options, size)
+        sources.train = Examples.sample(
+            "train_data", _copy_if_possible(given.train, is_training=True), options, size
+        )
     elif validation is not None:
         try:
             sources.train = _fit_sample(fit, validation)
@@ -173,7 +175,7 @@ def _shared(kind: str, parts: tuple[Any, ...], steps: int | None) -> Any:
     if not is_stream(parts[0]):
         return parts
     try:
-        stream = for_another_reader(parts[0], steps)
+        stream = for_another_reader(parts[0], steps, is_training=kind == "training")
     except KerasChanged as error:
         raise Unreadable(str(error)) from error
     if stream is None:
@@ -185,7 +187,7 @@ def _shared(kind: str, parts: tuple[Any, ...], steps: int | None) -> Any:
     return stream
 
 
-def _copy_if_possible(data: Any) -> Any:
-    """The callback's own data, which `fit` may have been given too."""
-    copy = for_another_reader(data, steps=None) if hasattr(data, "element_spec") else None
+def _copy_if_possible(data: Any, is_training: bool = False) -> Any:
+    """A copy of a `tf.data` dataset, because `fit` may have been given the same one."""
+    copy = for_another_reader(data, None, is_training) if hasattr(data, "element_spec") else None
     return data if copy is None else copy

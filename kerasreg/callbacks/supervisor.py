@@ -30,7 +30,7 @@ _FEATURES = {"average_weights": Feature.AVERAGING, "calibrate": Feature.CALIBRAT
 
 
 class Supervisor:
-    """Leaves the model and the random generators as it found them, so training is unchanged.
+    """The callback's work during one `fit`. It leaves the model and the generators as they were.
 
     Args:
         model: The model that is being trained.
@@ -117,7 +117,7 @@ class Supervisor:
         if self._recovery:
             saved = self._recovery.begin(owner, epoch)
         if saved is None and interrupted and epoch > 0 and epoch - 1 in interrupted.epochs[-2:]:
-            saved = interrupted
+            saved = interrupted if self._has_our_aim(interrupted) else None
         if saved is None:
             self._start(epoch)
         else:
@@ -149,18 +149,21 @@ class Supervisor:
             record.sign = sign_of(monitor, self._options["mode"], self.model)
             record.by_score.reference = record.by_score.best.score
 
+    def _has_our_aim(self, record: RunRecord) -> bool:
+        """Whether a record's scores are of our monitor, and are better in the same direction."""
+        monitor, mode = self._options["monitor"], self._options["mode"]
+        if monitor != record.monitor:
+            return False
+        return mode == record.mode or record.sign in (None, sign_of(monitor, mode, self.model))
+
     def _resume(self, saved: RunRecord, epoch: int) -> None:
         monitor, mode = self._options["monitor"], self._options["mode"]
-        has_turned = mode != saved.mode and saved.sign not in (
-            None,
-            sign_of(monitor, mode, self.model),
-        )
-        if monitor != saved.monitor or has_turned:
+        if not self._has_our_aim(saved):
             raise ValueError(
                 f"EarlyStopping is resuming a run with monitor='{saved.monitor}' and "
                 f"mode='{saved.mode}', whose best score means nothing under monitor='{monitor}' "
-                f"and mode='{mode}'. Go back to those. To choose afresh from here, use a new "
-                "callback and another `backup_dir`."
+                f"and mode='{mode}'. Go back to those, or give it another `backup_dir` to "
+                "choose afresh from here."
             )
         self.record, self.was_stopped = saved, saved.stop_reason is not None
         if self.evaluation is None:
@@ -243,17 +246,14 @@ class Supervisor:
             return []
         held = self._copy_weights()
         weights = self._validated_weights or held
-        is_swapped = weights is not held and any(
-            a is not b and (a != b).any() for a, b in zip(weights, held)
-        )
+        is_swapped = any(a is not b and (a != b).any() for a, b in zip(weights, held))
         # On JAX, `SwapEMAWeights` can leave the model sharing buffers with the optimizer.
         loan = self.holding(weights, held) if uses_ema(self.model) else contextlib.nullcontext()
         with self._undisturbed(), loan:
-            live = evaluation.measure(
-                Candidate(weights, epoch, averaged=is_swapped), logs, validated
-            )
+            live = Candidate(weights, epoch, averaged=is_swapped)
+            live = evaluation.measure(live, logs, validated)
             try:
-                candidates = self._beside(live, held if is_swapped else None, may_be_last)
+                candidates = self._with_rivals(live, held if is_swapped else None, may_be_last)
             except Exception as error:
                 candidates = []
                 evaluation.give_up(error)
@@ -261,7 +261,9 @@ class Supervisor:
         self._discard_stale_logs(logs, evaluation.stale_keys)
         return candidates if self.record.method else []
 
-    def _beside(self, live: Candidate, last: Weights | None, may_be_last: bool) -> list[Candidate]:
+    def _with_rivals(
+        self, live: Candidate, last: Weights | None, may_be_last: bool
+    ) -> list[Candidate]:
         """The validated weights, their averages, and the epoch's `last` if those are others."""
         assert self.evaluation is not None
         method = self.evaluation.method
@@ -304,14 +306,8 @@ class Supervisor:
         while record.method != evaluation.method:
             # The record changes only once all are scored, so that a failure loses nothing.
             method, sign = evaluation.method, record.sign or 1
-            by_logs, by_score, by_keras = (
-                self._rescored(leader) if leader.is_scored else leader
-                for leader in (
-                    record.by_logs.best,
-                    record.by_score.best,
-                    record.keras_best or Candidate(),
-                )
-            )
+            leaders = record.by_logs.best, record.by_score.best, record.keras_best or Candidate()
+            by_logs, by_score, by_keras = (self._rescored(c) if c.is_scored else c for c in leaders)
             record.method, record.keras_best = method, record.keras_best and by_keras
             record.by_score.best = dataclasses.replace(by_logs, score=math.nan)
             for leader in (by_logs, by_score, by_keras):
