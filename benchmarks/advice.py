@@ -1,95 +1,164 @@
-"""Scores the first line of the advice against the plain model, or other `recipe` calls.
+"""Trains with the callback, pastes the first call of its advice, trains again, and compares.
 
-A run is `keras` (Keras's EarlyStopping), `ours` (ours), `advice` (ours, inside the advised
-recipe), or arguments for `recipe`, such as "dropout=0.3". The `keras` run also gives the row
-`plain`, its last epoch. Losses are geometric means. Choose among recipes by the validation loss.
+A run is `advice`; `second`, the advice that follows the advised run; `keras`, with Keras's
+EarlyStopping; or fixed arguments for `recipe`. Each result is added to a file, and is not measured
+again, so several processes can share the work. The table shows all that the file holds.
 """
 
 import argparse
+import collections
 import contextlib
+import dataclasses
+import json
+import pathlib
 import re
 import statistics
+import time
 from typing import Any
 
 import keras
 import numpy as np
-from advice_tasks import TASKS, Task
-from common import header, row, score_outputs
+from advice_tasks import DESIGN, HELD_OUT, Task
+from common import Pair, header, row
 
 import kerasreg
-from kerasreg.diagnosis.model_facts import describe
-from kerasreg.diagnosis.remedies import regularise
+
+TASKS = DESIGN | HELD_OUT
+FIXED = ["dropout=0.2", "l2=1e-3", "weight_decay=0.3"]
 
 
-def block(run: str, model: keras.Model) -> Any:
-    if run in ("keras", "ours"):
-        return contextlib.nullcontext()
-    call = f"kerasreg.recipe(model, {run})"
-    if run == "advice":
-        calls = re.findall(r"`with (kerasreg\.recipe\(.*?\)):`", regularise(describe(model))[0])
-        if not calls:
-            raise SystemExit("The advice for this model is an ensemble, which tables.py scores.")
-        call = calls[0]
-    return eval(call, {"keras": keras, "kerasreg": kerasreg, "model": model})
+def scores(model: keras.Model, data: Pair) -> dict[str, float]:
+    """The loss without penalties, and a classifier's error in percent."""
+    x, y = data
+    outputs = model.predict(x, 250, verbose=0)
+    targets = y.reshape(outputs.shape) if y.size == outputs.size else y
+    loss = np.mean(keras.ops.convert_to_numpy(keras.losses.get(model.loss)(targets, outputs)))
+    error = np.nan if y.size == outputs.size else 100 * np.mean(outputs.argmax(axis=-1) != y)
+    return {"loss": float(loss), "error": float(error)}
 
 
-def measure(task: Task, run: str, seed: int, epochs: int) -> dict[str, list[float]]:
-    """Test error, test loss, validation loss and epochs, by the name of the row."""
+def train(task: Task, seed: int, call: str | None = None, stock: bool = False) -> dict[str, Any]:
+    """One run, inside `call` if that is a recipe, or of its result if it makes a copy."""
+    keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(seed)
-    model = task.build()
-    stop = kerasreg.callbacks.EarlyStopping(patience=task.patience, report=False)
-    if run == "keras":
-        stop = keras.callbacks.EarlyStopping(patience=task.patience, restore_best_weights=True)
-    last: list[np.ndarray] = []
-    keep_last = keras.callbacks.LambdaCallback(
-        on_train_end=lambda _: last.extend(model.get_weights())
-    )
-    with block(run, model):
+    model, block = task.build(), contextlib.nullcontext()
+    if call:
+        made = eval(
+            call, {"keras": keras, "kerasreg": kerasreg, "model": model, "build_model": task.build}
+        )
+        model, block = (made, block) if isinstance(made, keras.Model) else (model, made)
+    stop = kerasreg.callbacks.EarlyStopping(report=False)
+    if stock:
+        stop = keras.callbacks.EarlyStopping(patience=stop.patience, restore_best_weights=True)
+    marks: list[float] = []
+    clock = keras.callbacks.LambdaCallback(on_train_end=lambda _: marks.append(time.perf_counter()))
+    start = time.perf_counter()
+    with contextlib.redirect_stdout(None), block:
         history = model.fit(
             *task.train,
             validation_data=task.val,
-            batch_size=task.batch_size,
-            epochs=epochs,
-            callbacks=[keep_last, stop],
+            epochs=task.epochs,
+            callbacks=[clock, stop],
             verbose=0,
+            **task.options,
         )
+    return {
+        "call": call,
+        "epochs": len(history.epoch),
+        "seconds": marks[0] - start,
+        "seconds_to_end": time.perf_counter() - marks[0],
+        "advice": "" if stock else stop.diagnosis.advice,
+        **scores(model, task.test),
+    }
 
-    def scores() -> list[float]:
-        test, val = (
-            score_outputs(model.predict(x, 250, verbose=0), y) for x, y in (task.test, task.val)
+
+def follow(task: Task, seed: int, earlier: dict[str, Any]) -> dict[str, Any]:
+    """Does what the earlier run's advice says. Without a call in it, that run's result stands."""
+    advice = earlier["advice"]
+    if advice.startswith("Values are"):
+        return on_scaled_data(task, seed)
+    call = re.search(r"`(?:with )?(kerasreg\.re(?:cipe|gularize)\(.*?\)):?`", advice)
+    if call is None:
+        return {**earlier, "call": None}
+    epochs = re.search(r"Allow about (\d+) epochs", advice)
+    task = dataclasses.replace(task, epochs=max(task.epochs, int(epochs[1]) if epochs else 0))
+    return train(task, seed, call[1])
+
+
+def on_scaled_data(task: Task, seed: int) -> dict[str, Any]:
+    """A regression after its columns and its target are standardised, in the old units."""
+    x, y = task.train
+    parts = {
+        name: (
+            (a - x.mean(axis=0)) / np.where(x.std(axis=0), x.std(axis=0), 1),
+            (b - y.mean()) / y.std(),
         )
-        return [*test, val[1], len(history.epoch)]
-
-    rows = {run: scores()}
-    if run == "keras":
-        model.set_weights(last)
-        rows = {"plain": scores(), **rows}
-    return rows
+        for name, (a, b) in (("train", task.train), ("val", task.val), ("test", task.test))
+    }
+    result = train(dataclasses.replace(task, **parts), seed)
+    return {**result, "call": "standardise", "advice": "", "loss": result["loss"] * float(y.var())}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=TASKS)
-    parser.add_argument("data", help="the file or folder that holds the task's data")
-    parser.add_argument("runs", nargs="*", default=["keras", "ours", "advice"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--epochs", type=int, default=300)
-    options = parser.parse_args()
-    tasks = [(t, seed) for seed in options.seeds for t in TASKS[options.task](options.data, seed)]
-    header("Run", "Validation loss", "Test error %", "Test loss", "Epochs", "Each run")
-    for run in options.runs:
-        results = [measure(task, run, seed, options.epochs) for task, seed in tasks]
-        for name in results[0]:
-            errors, losses, val_losses, epochs = np.array([result[name] for result in results]).T
-            row(
-                name,
-                f"{statistics.geometric_mean(val_losses):.3f}",
-                f"{np.nanmean(errors):.1f}",
-                f"{statistics.geometric_mean(losses):.3f}",
-                f"{epochs.mean():.0f}",
-                ", ".join(f"{error:.1f} / {loss:.3f}" for error, loss in zip(errors, losses)),
-            )
+def read(path: pathlib.Path) -> dict[tuple[str, int, str], dict[str, Any]]:
+    lines = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+    return {(line["task"], line["seed"], line["run"]): line for line in lines}
+
+
+def measure(name: str, seed: int, runs: list[str], data: pathlib.Path, path: pathlib.Path) -> None:
+    task = None
+    for run in ["plain", *runs]:
+        done = read(path)
+        if (name, seed, run) in done:
+            continue
+        task = task or TASKS[name](data, seed)
+        if run in ("advice", "second"):
+            result = follow(task, seed, done[name, seed, "plain" if run == "advice" else "advice"])
+        elif run in ("plain", "keras"):
+            result = train(task, seed, stock=run == "keras")
+        else:
+            try:
+                result = train(task, seed, f"kerasreg.recipe(model, {run})")
+            except kerasreg.techniques.target.NothingToRegularize:
+                result = done[name, seed, "plain"]
+        with path.open("a") as file:
+            print(json.dumps({**result, "task": name, "seed": seed, "run": run}), file=file)
+
+
+def show(path: pathlib.Path) -> None:
+    """By how many percent each run lowers the plain run's test loss, as a geometric mean."""
+    done = read(path)
+    runs = [run for run in dict.fromkeys(key[2] for key in done) if run != "plain"]
+    ratios, advised = collections.defaultdict(list), collections.defaultdict(dict)
+    for (name, seed, run), result in done.items():
+        ratios[name, run].append(result["loss"] / done[name, seed, "plain"]["loss"])
+        if run == "advice":
+            words = re.findall(r"(?:layers\.Random|, )(\w+)[(=]", result["call"] or "")
+            advised[name] |= dict.fromkeys(words or [result["call"] or "nothing"])
+
+    def gains(names: list[str]) -> list[str]:
+        means = [
+            [statistics.geometric_mean(ratios[n, run]) for n in names if ratios[n, run]]
+            for run in runs
+        ]
+        return [f"{100 * (1 - statistics.geometric_mean(m)):.1f}" if m else "" for m in means]
+
+    for title, half in (("Design half", DESIGN), ("Held-out half", HELD_OUT)):
+        header(title, *runs, "Advised")
+        for name in half:
+            row(name, *gains([name]), ", ".join(w for w in advised[name] if w != "interpolation"))
+        row("**all**", *gains(list(half)), "")
+    row("**both halves**", *gains(list(TASKS)), "")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=pathlib.Path, help="the folder that advice_data.py describes")
+    parser.add_argument("results", type=pathlib.Path, help="a file of JSON lines")
+    parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--runs", nargs="*", default=["advice", *FIXED])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    options = parser.parse_args()
+    for seed in options.seeds:
+        for name in options.tasks:
+            measure(name, seed, options.runs, options.data, options.results)
+    show(options.results)

@@ -311,6 +311,15 @@ def smooth(folder: Folder, seed: int) -> Task:
     return _perceptron(pair, 500, seed, (64, 64))
 
 
+def rugged(folder: Folder, seed: int) -> Task:
+    """Many rows, few columns, and more detail than the network can hold."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(20_000, 6))
+    waves = np.cos(x @ rng.normal(0, 0.7, (6, 40)) + rng.uniform(0, 2 * np.pi, 40))
+    y = waves.sum(axis=1) + rng.normal(0, 2, len(x))
+    return _perceptron((x, y), 10_000, seed, (64, 64), batch_size=256)
+
+
 def clusters(folder: Folder, seed: int) -> Task:
     pair = datasets.make_classification(
         20_000, 30, n_informative=12, n_classes=4, n_clusters_per_class=4, random_state=seed
@@ -331,7 +340,16 @@ def _named(*tasks: Any, **tables: Any) -> dict[str, Callable[[Folder, int], Task
 
 DESIGN = _named(
     *(cifar10, fashion, arrows, stars, position, masks, frozen_base, topics_lstm, topics_pooled),
-    *(forecast_lstm, recommender, wide_logistic, softmax_pixels, friedman, smooth, house_prices),
+    *(
+        forecast_lstm,
+        recommender,
+        wide_logistic,
+        softmax_pixels,
+        friedman,
+        smooth,
+        rugged,
+        house_prices,
+    ),
     spambase=on_table("spambase", 500, 128, 128),
     texture=on_table("texture", 800, 128, 128),
     communities=on_table("communities", 800, 64, 64),

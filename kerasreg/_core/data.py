@@ -256,15 +256,15 @@ class Examples:
     def as_arrays(self, size: int) -> Batch:
         """Up to `size` examples and `SMALL_BYTES`, preprocessed, as one batch of NumPy arrays.
 
-        Of arrays, they are a fixed random choice. Of a stream, they are the first that have one
-        shape. Class weights become sample weights.
+        Of arrays, they are a fixed random choice. Of a stream, they are batches of one shape from
+        all along it. Class weights become sample weights.
         """
         if self._whole is not None:
             rows = np.random.default_rng(0).permutation(self.size)[:size]
             chunks = itertools.batched(rows, self.options.batch_size, strict=False)
             parts = self._preprocessed(self._whole.take(np.array(chunk)) for chunk in chunks)
         else:
-            parts = self._read_again()
+            parts = itertools.islice(self._read_again(), 0, None, max(self.size // size, 1))
         chosen = _first_batches((part.map(to_dense) for part in parts), size)
         batch = next(joined(chosen, sum(part.size for part in chosen))).take(slice(size))
         return batch._replace(sample_weight=self.weights_of(batch))

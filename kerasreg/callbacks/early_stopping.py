@@ -22,7 +22,7 @@ from kerasreg.callbacks.persistence import checkpoint_path, local_path, lost_var
 from kerasreg.callbacks.record import Outcome, RunRecord
 from kerasreg.callbacks.sources import Given
 from kerasreg.callbacks.stopping import Rule, Stopping
-from kerasreg.callbacks.summary import DataFacts, diagnose_run, summarize_fit
+from kerasreg.callbacks.summary import FitSummary, diagnose_run, summarize_fit
 from kerasreg.callbacks.supervisor import Supervisor
 from kerasreg.callbacks.weights import put_weights
 from kerasreg.diagnosis.report import Diagnosis
@@ -160,7 +160,7 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         self._outcome: Outcome | None = None
         self._is_restored = False
         self._fallbacks = Fallbacks()
-        self._data_facts = DataFacts()
+        self._summary = FitSummary()
         self._checkpoint_notes: list[str] = []
         self._diagnosis: Diagnosis | None = None
         self.stopped_epoch, self.temperature = 0, 1.0
@@ -217,9 +217,10 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
             self._diagnosis = diagnose_run(
                 self.model,
                 self._record,
-                DataFacts.of(self._supervisor) if self._supervisor else self._data_facts,
+                FitSummary.of(self._supervisor) if self._supervisor else self._summary,
                 self._outcome if self._is_restored else None,
                 self.monitor,
+                self.patience,
                 self.target_loss,
                 self._checkpoint_notes if self._is_restored else [],
             )
@@ -293,7 +294,7 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
             raise missing_monitor(self.monitor, record.logs[-1])
         if record.epochs and self.best_weights is not None:
             self._settle(supervisor)
-        self._supervisor, self._data_facts, self._diagnosis = None, DataFacts.of(supervisor), None
+        self._supervisor, self._summary, self._diagnosis = None, FitSummary.of(supervisor), None
         if not record.epochs:
             return
         if record.stop_reason is None:
@@ -342,13 +343,13 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
 
     def _summarize(self, supervisor: Supervisor) -> None:
         outcome = self._outcome
-        if outcome is None or not isinstance(self.model, keras.Model):
+        if outcome is None or not (self._measures_advice and isinstance(self.model, keras.Model)):
             return
         held = outcome.weights if self._is_restored else None
         with supervisor.holding(None if held else outcome.weights, held):
             try:
                 with preserved_state(self.model):
-                    self._data_facts = summarize_fit(supervisor, outcome, self._measures_advice)
+                    self._summary = summarize_fit(supervisor, outcome, self.monitor)
             except BaseException:
                 supervisor.repair_model()
                 raise

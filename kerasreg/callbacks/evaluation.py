@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasreg._core.batches import Batch, arrays_in, check_labels, is_finite
+from kerasreg._core.batches import arrays_in, check_labels, is_finite
 from kerasreg._core.compiled_loss import CompiledLoss, is_summed
 from kerasreg._core.data import Examples, UnreadableData
 from kerasreg._core.keras_internals import KerasChanged
@@ -79,6 +79,7 @@ class Evaluation:
         self._scorer_classes: list[type[Scorer]] = []
         self._validation_scorer: Scorer | None = None
         self._train_scorer: Scorer | None = None
+        self._trial_scorer: Scorer | None = None
         # The monitored value's name in `evaluate`'s logs, if it is among them.
         self._key: str | None = None
         # A variational model's validation loss is meaningless without its KL term.
@@ -132,18 +133,6 @@ class Evaluation:
     def head(self) -> OutputLayer | None:
         return self._options.head
 
-    @property
-    def compiled_loss(self) -> CompiledLoss | None:
-        return CompiledLoss.if_known(self.model)
-
-    def validation_sample(self, size: int) -> Batch | None:
-        """Up to `size` validation examples, as `Examples.as_arrays` gives them."""
-        return self.sources.validation.as_arrays(size) if self.sources.validation else None
-
-    def train_sample(self, size: int) -> Batch | None:
-        """Up to `size` of the training examples that the gap is measured on."""
-        return self.sources.train.as_arrays(size) if self.sources.train else None
-
     # Scoring
 
     def measure(
@@ -170,6 +159,23 @@ class Evaluation:
     def logged_score(self) -> float:
         """The monitored value as Keras would log it."""
         return as_number(self._monitor, self._score().logs[str(self._key)])
+
+    def losses(self) -> tuple[float, float | None]:
+        """The values of `val_data_loss` and, where the gap is logged, of `train_data_loss`."""
+        val_loss = self._score().comparable
+        entries = self._gap_entries({"val_data_loss": val_loss}) if self._logs_gap else {}
+        return val_loss, entries.get("train_data_loss")
+
+    def loss_on(self, examples: Examples) -> float:
+        """The `val_data_loss` of other examples, which have been preprocessed."""
+        if self._trial_scorer is None:
+            scorer = self._scorer()
+            if scorer.needs_frozen_base:
+                options = dataclasses.replace(self._options, head=None, with_metrics=False)
+                scorer = self._scorer_classes[1](self.model, self._examples, options)
+            self._trial_scorer = scorer.copy()
+        self._trial_scorer.examples = examples
+        return self._trial_scorer.score().comparable
 
     def keras_logs(self) -> dict[str, Any]:
         """What `evaluate` returns for the validation data."""

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import inspect
 import itertools
@@ -136,6 +137,12 @@ class Scorer:
 
     def score(self) -> Score:
         raise NotImplementedError
+
+    def copy(self) -> Scorer:
+        """A scorer that shares what this one has compiled, to be given preprocessed examples."""
+        twin = copy.copy(self)
+        twin._options = dataclasses.replace(self._options, is_raw=False)
+        return twin
 
 
 class BatchScorer(Scorer):

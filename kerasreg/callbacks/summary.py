@@ -1,33 +1,52 @@
-"""Turns what the callback knows of a run into its diagnosis."""
+"""Measures the model when `fit` ends, and turns what the callback knows into a diagnosis."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasreg._core.batches import map_arrays
-from kerasreg._core.keras_internals import KerasChanged
+from kerasreg._core.anatomy import walk
+from kerasreg._core.batches import arrays_in, map_arrays
+from kerasreg._core.data import Examples, ReadOptions
+from kerasreg.callbacks.calibration import is_classifier
+from kerasreg.callbacks.evaluation import Evaluation
+from kerasreg.callbacks.fallbacks import brief
 from kerasreg.callbacks.monitor import LOSS_MONITORS
 from kerasreg.callbacks.record import Outcome, RunRecord
 from kerasreg.callbacks.supervisor import Supervisor
+from kerasreg.diagnosis import trials
+from kerasreg.diagnosis.advice import CallbackFindings
+from kerasreg.diagnosis.data_faults import DataFaults, find_faults
 from kerasreg.diagnosis.model_facts import ModelFacts, describe
+from kerasreg.diagnosis.remedies import SMALL_GAP, KernelSizes, Measurements
 from kerasreg.diagnosis.report import Diagnosis, build_diagnosis
+from kerasreg.techniques.inputs import is_image
 
 _SUSPECT_TEMPERATURE = 25.0
+_FEWEST_TRIAL_IMAGES, _MOST_TRIAL_IMAGES = 64, 512
+_EXAMPLES_OF_A_STREAM = 512
+_METRICS_SHOWN = 2
 
 
 @dataclasses.dataclass(frozen=True)
-class DataFacts:
+class FitSummary:
     """What the report needs of the data, which is itself let go when `fit` ends."""
 
     notes: tuple[str, ...] = ()
     example: Any = None
     constant_loss: float | None = None
     has_class_weights: bool = False
+    # The rest is measured by `summarize_fit`.
+    facts: ModelFacts | None = None
+    faults: DataFaults | None = None
+    measured: Measurements | None = None
+    gain: str | None = None
 
     @classmethod
-    def of(cls, supervisor: Supervisor) -> DataFacts:
+    def of(cls, supervisor: Supervisor) -> FitSummary:
+        """The part that is known without measuring."""
         evaluation, notes = supervisor.evaluation, supervisor.fallbacks.notes()
         validation = evaluation.sources.validation if evaluation else None
         if evaluation is None or validation is None:
@@ -46,68 +65,169 @@ class DataFacts:
         return cls(tuple(notes), example, evaluation.constant_loss, validation.has_class_weights)
 
 
-def summarize_fit(supervisor: Supervisor, outcome: Outcome, measures_advice: bool) -> DataFacts:
-    """Gathers all that the report needs of the data, just before the callback lets it go.
+def summarize_fit(supervisor: Supervisor, outcome: Outcome, monitor: str) -> FitSummary:
+    """Measures what the advice needs. The model holds the outcome's weights, and keeps them."""
+    summary, evaluation = FitSummary.of(supervisor), supervisor.evaluation
+    facts = describe(supervisor.model, summary.example)
+    summary = dataclasses.replace(summary, facts=facts, faults=_data_faults(supervisor, facts))
+    if evaluation is None or evaluation.method is None or not supervisor.record.best.is_scored:
+        return summary
+    val_loss, train_loss = evaluation.losses()
+    gain = _describe_gain(supervisor, outcome, monitor, val_loss)
+    measured = None
+    if train_loss is not None:
+        measured = _measure(supervisor, evaluation, facts, outcome, train_loss, val_loss)
+    return dataclasses.replace(summary, measured=measured, gain=gain)
 
-    It is called once, when `fit` ends, and its result is later handed to `diagnose_run`. It is not
-    called after an interruption, nor if no epoch ran: then `DataFacts.of` stands in.
 
-    The model holds `outcome.weights` during the call, also under `restore_best_weights=False`.
-    Afterwards the callback puts back its weights, its seeds and the global random generators. An
-    exception here becomes a warning, and `DataFacts.of` stands in.
+def _data_faults(supervisor: Supervisor, facts: ModelFacts) -> DataFaults | None:
+    training, evaluation = supervisor.training_data, supervisor.evaluation
 
-    Args:
-        supervisor: The finished `fit`. It offers:
-            - `model`, and `record`, the `RunRecord`, whose `best` has the epoch and `averaged`.
-            - `epoch_seconds`: the median time of an epoch, without the callback's own work.
-            - `training_data`: `fit`'s whole `arrays` as `(x, y, sample_weight)`, data frames
-              included, and their `size`; or a stream's number of `batches`; and
-              `uses_validation_split`. Whatever is not known is None.
-            - `logs_of_keras_choice()`: the epoch that Keras's `EarlyStopping` would have restored
-              with the same arguments, and its logs. None if no epoch counted.
-            - `logs_of(outcome)`: the same `val_` keys for our weights. It may cost an `evaluate`,
-              on the callback's own validation data if it was given any.
-            - `evaluation`, or None where there is no data. It has `compiled_loss` and
-              `constant_loss`, either of which may be None, and `validation_sample(size)` and
-              `train_sample(size)`: a NumPy `Batch(x, y, sample_weight)` as the model is called on
-              it, with any class weights as sample weights, or None. The training sample has at
-              most 2,048 examples. Under `has_given_up`, Keras did not bear out our scores.
-        outcome: The restored weights, with their `score`, `temperature` and `penalty`.
-        measures_advice: The callback's `_measures_advice`. Where it is False, as in the trials of
-            `tune`, nothing is to be measured.
-    """
-    return DataFacts.of(supervisor)
+    def arrays_of(examples: Examples | None) -> Any:
+        if examples is None:
+            return None
+        is_as_given = isinstance(examples.data, tuple | list) and not examples.options.preprocess
+        return examples.data if is_as_given else examples.as_arrays(_EXAMPLES_OF_A_STREAM)
+
+    sources = evaluation.sources if evaluation else None
+    train = training.arrays or arrays_of(sources.train if sources else None)
+    if train is None:
+        return None
+    return find_faults(
+        supervisor.model,
+        train,
+        arrays_of(sources.validation if sources else None),
+        is_whole=training.arrays is not None,
+        is_split=training.uses_validation_split,
+        reads_raw_inputs=facts.reads_raw_inputs,
+    )
+
+
+def _measure(
+    supervisor: Supervisor,
+    evaluation: Evaluation,
+    facts: ModelFacts,
+    outcome: Outcome,
+    train_loss: float,
+    val_loss: float,
+) -> Measurements:
+    training, validation = supervisor.training_data, evaluation.sources.validation
+    assert validation is not None
+    in_batches = training.batches and training.batches * validation.batch_sizes[0]
+    measured = Measurements(
+        train_loss,
+        val_loss,
+        evaluation.constant_loss,
+        outcome.penalty,
+        training_examples=training.size or in_batches,
+        classifies=is_classifier(supervisor.model),
+        sizes=KernelSizes.of(supervisor.model),
+    )
+    has_images = any(map(is_image, arrays_in(validation.first.x)))
+    if not has_images or facts.returns_pictures or measured.gap_share < SMALL_GAP:
+        return measured
+    return dataclasses.replace(measured, trials=_try_moves(evaluation, validation, facts, measured))
+
+
+def _try_moves(
+    evaluation: Evaluation, validation: Examples, facts: ModelFacts, measured: Measurements
+) -> trials.Trials:
+    # An epoch costs about three forward passes over its examples, or one under a frozen base.
+    passes = 2 if facts.has_frozen_kernels else 4
+    affordable = passes * (measured.training_examples or validation.size)
+    wanted = np.clip(affordable // trials.PASSES, _FEWEST_TRIAL_IMAGES, _MOST_TRIAL_IMAGES)
+    # Batches of the size that has been scored all along need no new trace.
+    rows = min(evaluation.rows or validation.batch_sizes[0], validation.size)
+    sample = validation.as_arrays(max(min(wanted, validation.size) // rows, 1) * rows)
+    sample = sample.take(np.random.default_rng(0).permutation(sample.size))
+    if validation.has_class_weights:
+        sample = sample._replace(sample_weight=None)
+    options = ReadOptions(validation.batch_sizes[0], class_weight=validation.options.class_weight)
+
+    def loss_after(change: Callable[[np.ndarray], np.ndarray]) -> float:
+        x = map_arrays(lambda array: change(array) if is_image(array) else array, sample.x)
+        return evaluation.loss_on(Examples("trial", sample._replace(x=x), options))
+
+    inputs, constant = arrays_in(sample.x), measured.constant_loss
+    return trials.try_moves(
+        loss_after,
+        next(filter(is_image, inputs)).shape,
+        gain=None if constant is None else constant - measured.val_loss,
+        present={type(layer).__name__ for layer in walk(evaluation.model)},
+        may_mix=measured.classifies and len(inputs) == 1 and not facts.has_frozen_kernels,
+    )
+
+
+def _describe_gain(
+    supervisor: Supervisor, outcome: Outcome, monitor: str, loss: float
+) -> str | None:
+    """Sets the weights that Keras's callback would have restored beside ours."""
+    best, choice = supervisor.record.best, supervisor.logs_of_keras_choice()
+    if choice is None or (supervisor.evaluation and supervisor.evaluation.disagreement):
+        return None
+    epoch, theirs = choice
+    if "val_data_loss" not in theirs:
+        return None
+    if epoch == best.epoch and not best.averaged and outcome.temperature == 1:
+        return "none: Keras's EarlyStopping would have restored the same weights"
+    # Penalties and weights set the two apart, and only the second compares across epochs.
+    is_plain = np.isclose(theirs.get("val_loss", np.nan), theirs["val_data_loss"], rtol=1e-3)
+    pairs = [("val_loss" if is_plain else "val_data_loss", theirs["val_data_loss"], loss)]
+    metrics = [key for key in theirs if key.startswith("val_") and not key.endswith("loss")]
+    ours = supervisor.logs_of(outcome) if metrics else {}
+    for key in sorted(metrics, key=lambda key: key != monitor)[:_METRICS_SHOWN]:
+        pairs += [(key, theirs[key], ours[key])] if key in ours else []
+    changes = ", ".join(f"{key} from {old:.4g} to {new:.4g}" for key, old, new in pairs)
+    return f"{changes}, against epoch {epoch + 1}, which Keras's EarlyStopping would have restored"
 
 
 def diagnose_run(
     model: Any,
     record: RunRecord,
-    data: DataFacts,
+    summary: FitSummary,
     restored: Outcome | None,
     monitor: str,
+    patience: int | None,
     target_loss: float | None,
     notes: list[str],
 ) -> Diagnosis:
-    facts = ModelFacts()
+    facts = summary.facts or ModelFacts()
     try:
-        if isinstance(model, keras.Model):
-            facts = describe(model, data.example)
-    except KerasChanged as error:
-        notes = [*notes, f"The advice does not take the model into account: {error}."]
+        if summary.facts is None and isinstance(model, keras.Model):
+            facts = describe(model, summary.example)
+    except Exception as error:
+        notes = [*notes, f"The advice does not take the model into account ({brief(error)})."]
+    stop_reason = record.stop_reason or "interrupted"
+    has_run_out = patience is not None and all(c.wait >= patience for c in record.contests)
+    if has_run_out and record.by_logs.wait > record.by_score.wait and record.method:
+        stop_reason += ", counted from its best after averaging or calibration"
     return build_diagnosis(
         record.curves(),
         dataclasses.replace(facts, ramp_end=record.ramp_end),
         best_epoch=None if record.best.weights is None else record.best.epoch,
-        stop_reason=record.stop_reason or "interrupted",
-        restored=_describe_restored(record, data, restored, monitor) if restored else None,
-        notes=[*record.notes, *data.notes, *(_outcome_notes(restored) if restored else []), *notes],
-        constant_loss=data.constant_loss,
+        stop_reason=stop_reason,
+        restored=_describe_restored(record, summary, restored, monitor) if restored else None,
+        notes=[
+            *record.notes,
+            *summary.notes,
+            *(_outcome_notes(restored) if restored else []),
+            *notes,
+        ],
+        constant_loss=summary.constant_loss,
+        gain=summary.gain if restored else None,
+        found=CallbackFindings(
+            patience if patience is not None and record.by_logs.wait >= patience else None,
+            summary.faults,
+            summary.measured,
+        ),
         target_loss=target_loss,
     )
 
 
-def _describe_restored(record: RunRecord, data: DataFacts, outcome: Outcome, monitor: str) -> str:
-    best = record.best
+def _describe_restored(
+    record: RunRecord, summary: FitSummary, outcome: Outcome, monitor: str
+) -> str:
+    best, logged = record.best, record.by_logs.best
     if not best.is_scored:
         return "the starting weights, as no epoch had a finite score"
     parts = ["the starting weights" if best.epoch < 0 else f"epoch {best.epoch + 1}"]
@@ -115,9 +235,13 @@ def _describe_restored(record: RunRecord, data: DataFacts, outcome: Outcome, mon
     if outcome.temperature != 1:
         parts.append(f"temperature {outcome.temperature:.3g}")
     is_loss = monitor in LOSS_MONITORS
-    name = f"class-weighted {monitor}" if is_loss and data.has_class_weights else monitor
+    name = f"class-weighted {monitor}" if is_loss and summary.has_class_weights else monitor
     text = f"{', '.join(parts)}; {name} {outcome.score:.5g}"
-    return f"{text} plus penalty {outcome.penalty:.5g}" if is_loss and outcome.penalty else text
+    if is_loss and outcome.penalty:
+        text += f" plus penalty {outcome.penalty:.5g}"
+    if logged.is_scored and 0 <= logged.epoch != best.epoch:
+        text += f" (as logged, it was best at epoch {logged.epoch + 1})"
+    return text
 
 
 def _outcome_notes(outcome: Outcome) -> list[str]:

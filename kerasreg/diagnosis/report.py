@@ -1,6 +1,9 @@
 """The diagnosis that users read."""
 
+import base64
 import dataclasses
+import html
+import io
 import re
 import textwrap
 from collections.abc import Sequence
@@ -8,13 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from kerasreg.diagnosis import html, plot
-from kerasreg.diagnosis.advice import CHECK_SPLIT, advise
-from kerasreg.diagnosis.cautions import rate_cut, sets_differ
+from kerasreg.diagnosis import plot
+from kerasreg.diagnosis.advice import CallbackFindings, advise
 from kerasreg.diagnosis.curves import Curves
 from kerasreg.diagnosis.model_facts import ModelFacts
+from kerasreg.diagnosis.remedies import Remedy
 from kerasreg.diagnosis.rules import find_verdict
 from kerasreg.diagnosis.verdicts import Verdict
+
+_LEVEL = (Verdict.LARGE_GAP, Verdict.UNDERFITTING, Verdict.GOOD_FIT)
+# A learning rate that ends below this share of its highest has been cut.
+_RATE_CUT = 0.11
+_CELL = 'style="text-align:left;vertical-align:top;padding:2px 10px 2px 0"'
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -39,11 +47,13 @@ class Diagnosis:
         gap: Validation minus training loss at the last epoch, or None.
         stop_reason: Why training ended, or None for a history.
         restored: Which weights the callback put back, or None.
-        advice: Steps to take, one a line, starting with any fault found in the model.
+        advice: Steps to take, one a line, starting with any fault in the model or the data.
         notes: Steps that were skipped and why, and other cautions.
         curves: The curves that were judged.
         best_step: The step of the lowest validation loss, where a log validates by steps.
         onset_step: The step after which validation loss rose for good, in such a log.
+        gain: How the restored weights score beside those that Keras's callback would have
+            restored, or None.
     """
 
     verdict: Verdict
@@ -58,6 +68,9 @@ class Diagnosis:
     curves: Curves = dataclasses.field(compare=False)
     best_step: int | None = None
     onset_step: int | None = None
+    gain: str | None = None
+    _restored_gap: float | None = dataclasses.field(default=None, compare=False)
+    _remedy: Remedy | None = dataclasses.field(default=None, compare=False)
     _is_noisy: bool | None = dataclasses.field(default=None, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -90,6 +103,7 @@ class Diagnosis:
             ("Gap", self._describe_gap()),
             ("Stopped", self.stop_reason),
             ("Restored", self.restored),
+            ("Gain", self.gain),
             *[("Note", note) for note in self.notes],
             *[("Next", step) for step in self.advice.splitlines()],
         ]
@@ -100,7 +114,23 @@ class Diagnosis:
         return "\n".join([f"Diagnosis: {self.title}", *lines])
 
     def _repr_html_(self) -> str:
-        return html.render(self.title, self.rows(), self.plot)
+        table = "".join(
+            f"<tr><th {_CELL}>{label}</th><td {_CELL}>{_as_html(text)}</td></tr>"
+            for label, text in self.rows()
+        )
+        return (
+            f'<div style="max-width:760px"><h4>Diagnosis: {self.title}</h4>'
+            f"<table>{table}</table>{self._picture_as_html()}</div>"
+        )
+
+    def _picture_as_html(self) -> str:
+        png = io.BytesIO()
+        try:
+            plot.save(self.plot, png, dpi=110, format="png")
+        except ImportError:
+            return ""
+        source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+        return f'<img alt="Learning curves" style="max-width:100%" src="{source}">'
 
     @property
     def _best(self) -> int | None:
@@ -114,6 +144,8 @@ class Diagnosis:
         if self.gap is None:
             return None
         text = f"{self.gap:.4g} at {self.curves.when(-1)}"
+        if self._restored_gap is not None:
+            return f"{text}, the last; {self._restored_gap:.4g} with the restored weights"
         if self.curves.like_for_like:
             return text
         noise = ", with dropout or other noise on" if self._is_noisy else ""
@@ -130,6 +162,10 @@ def _wrap(label: str, text: str) -> str:
     return wrapper.fill(glued).replace("\0", " ")
 
 
+def _as_html(text: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))
+
+
 def _as_shown(epoch: int | None, step: int | None) -> int | None:
     return step if step is not None or epoch is None else epoch + 1
 
@@ -143,24 +179,23 @@ def build_diagnosis(
     restored: str | None = None,
     notes: Sequence[str] = (),
     constant_loss: float | None = None,
+    gain: str | None = None,
+    found: CallbackFindings | None = None,
     target_loss: float | None = None,
 ) -> Diagnosis:
+    """Judges the curves and advises. Only the callback gives the arguments up to `found`."""
     judged = curves.where(curves.epochs >= facts.ramp_end)
     if len(judged.epochs) < len(curves.epochs):
         notes = [*notes, f"Epochs up to {facts.ramp_end} ramp up a KL penalty and are not judged."]
     finding = find_verdict(judged, constant_loss, target_loss)
-    by_callback = best_epoch is not None or stop_reason is not None
     best_step = None
     if best_epoch is None and judged.val is not None and np.isfinite(judged.val).any():
         lowest = np.argmin(np.where(np.isfinite(judged.val), judged.val, np.inf))
         best_epoch, best_step = _epoch_and_step(judged, int(judged.times[lowest]))
     onset_epoch, onset_step = _epoch_and_step(judged, finding.onset)
-    evidence = [finding.evidence, rate_cut(judged, finding.verdict)]
-    steps = advise(finding, facts, curves, by_callback)
-    difference = sets_differ(judged, finding.verdict, facts.is_noisy)
-    if difference:
-        notes = [*notes, difference]
-        steps = [CHECK_SPLIT] if finding.verdict is Verdict.GOOD_FIT else [CHECK_SPLIT, *steps]
+    evidence = [finding.evidence, _rate_cut(judged, finding.verdict)]
+    advice = advise(finding, curves, facts, constant_loss, found)
+    measured = found.measured if found and restored else None
     return Diagnosis(
         verdict=finding.verdict,
         evidence=" ".join(filter(None, evidence)),
@@ -169,12 +204,28 @@ def build_diagnosis(
         gap=curves.gap,
         stop_reason=stop_reason,
         restored=restored,
-        advice="\n".join([*facts.faults, *steps]),
+        advice="\n".join([*facts.faults, *advice.steps]),
         notes=tuple(notes),
         curves=curves,
         best_step=best_step,
         onset_step=onset_step,
+        gain=gain,
+        _restored_gap=measured.gap if measured else None,
+        _remedy=advice.remedy,
         _is_noisy=facts.is_noisy,
+    )
+
+
+def _rate_cut(curves: Curves, verdict: Verdict) -> str | None:
+    """A schedule levels the curves whatever the model does, so a level run names it."""
+    if curves.learning_rate is None or verdict not in _LEVEL:
+        return None
+    rates = curves.learning_rate[np.isfinite(curves.learning_rate)]
+    if not len(rates) or rates[-1] >= _RATE_CUT * rates.max():
+        return None
+    return (
+        f"The learning rate fell from {rates.max():.2g} to {rates[-1]:.2g}, "
+        "which flattens the curves."
     )
 
 

@@ -81,19 +81,17 @@ def test_class_weights_in_a_loss_that_divides_by_each_batchs_weight():
 def test_the_summary_gets_what_keras_would_restore_and_the_data(monkeypatch):
     seen, summarize_fit = {}, early_stopping.summarize_fit
 
-    def spy(supervisor, outcome, measures_advice):
+    def spy(supervisor, outcome, monitor):
         seen.update(
             keras=supervisor.logs_of_keras_choice(),
             ours=supervisor.logs_of(outcome),
-            sample=supervisor.evaluation.validation_sample(20),
+            sample=supervisor.evaluation.sources.validation.as_arrays(20),
             training=supervisor.training_data,
-            measures=measures_advice,
         )
-        return summarize_fit(supervisor, outcome, measures_advice)
+        return summarize_fit(supervisor, outcome, monitor)
 
     monkeypatch.setattr(early_stopping, "summarize_fit", spy)
     model, stop = compiled(mlp(), metrics=["accuracy"]), EarlyStopping(min_delta=0.02, patience=2)
-    stop._measures_advice = False
     stock = keras.callbacks.EarlyStopping(min_delta=0.02, patience=2)
     options = {"validation_data": None, "validation_split": 0.25, "class_weight": {0: 2.0}}
     history = fit(model, stock, stop, epochs=8, **options)
@@ -106,7 +104,6 @@ def test_the_summary_gets_what_keras_would_restore_and_the_data(monkeypatch):
     assert len(set(rows) & set(range(90, 120))) == 20
     np.testing.assert_array_equal([y, weights], [TRAIN[1][rows], 1 + (y == 0)])
     assert (seen["training"].size, seen["training"].uses_validation_split) == (90, True)
-    assert seen["measures"] is False
 
 
 def test_a_failure_in_the_summary_loses_nothing(monkeypatch):

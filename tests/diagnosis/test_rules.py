@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from kerasreg import diagnose
+from kerasreg.diagnosis.advice import CallbackFindings
 from kerasreg.diagnosis.curves import read_curves
 from kerasreg.diagnosis.model_facts import ModelFacts
 from kerasreg.diagnosis.report import build_diagnosis
@@ -189,7 +190,7 @@ def test_a_frozen_run_names_its_learning_rate_and_gets_the_remedies():
     frozen = diagnose({**logs, "learning_rate": 1e-3 * 0.1 ** (T // 10)})
     assert frozen.verdict == "large_gap"
     assert "learning rate fell from 0.001 to 1e-06" in frozen.evidence
-    assert "kerasreg.tune" in frozen.advice
+    assert "EarlyStopping()" in frozen.advice
     assert "learning rate" not in str(diagnose({**logs, "learning_rate": np.full(40, 1e-3)}))
 
 
@@ -212,7 +213,8 @@ def test_skipping_early_validations_does_not_shrink_what_was_learned():
     [
         ({"loss": settles(1, 0.2), "val_loss": settles(1.6, 0.8)}, True),
         ({"loss": settles(1, 0.2), "val_loss": settles(0.9, 0.8)}, False),
-        ({"train_data_loss": settles(1, 0.5), "val_data_loss": settles(1, 0.3)}, True),
+        # A small validation set can be this much easier by chance.
+        ({"train_data_loss": settles(1, 0.5), "val_data_loss": settles(1, 0.3)}, False),
         # One epoch can fit a small training set this much better.
         ({"train_data_loss": settles(0.28, 0.01), "val_data_loss": settles(0.38, 0.17)}, False),
         # Dropout explains this one.
@@ -240,7 +242,7 @@ def test_only_a_history_is_sent_to_the_callback(verdict):
     logs = {"loss": MEMORISES, "val_loss": RISES, "val_accuracy": accuracy}
     assert diagnose(logs).verdict == verdict
     assert "EarlyStopping()" in diagnose(logs).advice
-    reported = build_diagnosis(read_curves(logs, T), ModelFacts(), best_epoch=8, stop_reason="end")
+    reported = build_diagnosis(read_curves(logs, T), ModelFacts(), found=CallbackFindings())
     assert "EarlyStopping" not in reported.advice
 
 

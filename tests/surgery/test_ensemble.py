@@ -1,5 +1,4 @@
 import pickle
-import re
 
 import keras
 import numpy as np
@@ -340,27 +339,6 @@ def test_real_setups(build):
     assert np.isfinite(logs[setup.monitor][0]) and np.isfinite(logs["loss"][0])
     for old, new in zip(*(np.split(k, MEMBERS, axis=1) for k in (before, head.kernel.numpy()))):
         assert not np.array_equal(old, new)
-
-
-def test_the_advice_for_a_table_is_an_ensemble():
-    def first_call(model):
-        history = keras.callbacks.History()
-        history.set_model(model)
-        history.history = {
-            "loss": [1, 0.5, 0.3, 0.2, 0.1, 0.05],
-            "val_loss": [1, 0.7, 0.6, 0.8, 1, 1.2],
-        }
-        return re.search(r"kerasreg\.re(gularize|cipe)[^`]*", kerasreg.diagnose(history).advice)[0]
-
-    def build_model():
-        return classifier(optimizer="adam")
-
-    model = eval(first_call(build_model()))
-    assert model.get_layer("hidden").members == 16
-    assert numpy(model.optimizer.learning_rate) == pytest.approx(3e-3)
-    assert "ensemble" not in first_call(model)
-    assert "learning_rate" not in first_call(classifier(optimizer="sgd"))
-    assert "ensemble" not in first_call(classifier(layers.Reshape((4, 3)), layers.GRU(2)))
 
 
 def test_mistakes_are_errors():

@@ -1,0 +1,113 @@
+"""Augmentations are advised only where they keep the labels true."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as kl
+from setups import compiled
+from support import numpy
+
+import kerasreg
+from kerasreg.diagnosis import trials
+
+SIDE = 20
+RNG = np.random.default_rng(0)
+DOWN, ACROSS = np.mgrid[:SIDE, :SIDE] - (SIDE - 1) / 2
+
+
+def moves_for(feature, images, gain=1.0, present=(), may_mix=False):
+    """The trials of a model whose output is `feature(images)`, with an error of 0.1 as it is."""
+    labels = feature(images)
+
+    def loss_after(change):
+        return 0.1 + float(np.mean((feature(change(images)) - labels) ** 2) / labels.var())
+
+    return trials.try_moves(loss_after, images.shape, gain, present, may_mix)
+
+
+def weighted(weights):
+    return lambda images: (images[..., 0] * weights).sum(axis=(1, 2))
+
+
+def smooth_images():
+    slopes = RNG.normal(size=(3, 200, 1, 1))
+    return (slopes[0] + slopes[1] * DOWN / SIDE + slopes[2] * ACROSS / SIDE)[..., None]
+
+
+@pytest.mark.parametrize("gain", [1.0, None])
+@pytest.mark.parametrize(
+    ("weights", "expected"),
+    [
+        (np.ones_like(DOWN), ['RandomFlip("horizontal_and_vertical")', "RandomRotation(0.5"]),
+        (DOWN, ['RandomFlip("horizontal")']),
+        (ACROSS, ['RandomFlip("vertical")']),
+        (DOWN + ACROSS, []),
+    ],
+)
+def test_flips_and_turns_pass_only_where_labels_do_not_depend_on_them(weights, expected, gain):
+    found = moves_for(weighted(weights), smooth_images(), gain, present={"RandomTranslation"})
+    assert len(found.moves) == len(expected)
+    assert all(text in move.code for text, move in zip(expected, found.moves))
+
+
+@pytest.mark.parametrize(("error", "shift"), [(6.0, 0.1), (2.0, 0.04), (0.5, None)])
+def test_the_largest_shift_that_a_position_can_bear_passes(error, shift):
+    """Whole-pixel shifts of up to 2 and 0.8 pixels add 1.5 and 0.375 to the squared error."""
+    images = np.tile((ACROSS == 0.5)[..., None], (2000, 1, 1, 1)).astype("float32")
+
+    def loss_after(change):
+        return error + np.mean((weighted(ACROSS)(change(images)) / SIDE - 0.5) ** 2)
+
+    found = trials.try_moves(loss_after, images.shape, 100.0, {"RandomFlip"}, may_mix=False)
+    assert [move.arguments for move in found.moves] == ([(shift, shift)] if shift else [])
+
+
+def test_a_weak_model_proves_nothing():
+    assert moves_for(weighted(DOWN * 0 + 1), smooth_images(), gain=0.004) == trials.Trials()
+
+
+def test_mixing_needs_labels_that_outlast_a_patch():
+    textures = RNG.choice([0.0, 1.0], (200, 1, 1, 1)) + np.zeros((SIDE, SIDE, 1))
+    assert moves_for(lambda x: np.median(x, axis=(1, 2, 3)), textures, may_mix=True).allows_mixing
+    assert not moves_for(lambda x: x[:, 10, 10, 0], textures, may_mix=True).allows_mixing
+
+
+def test_a_trial_moves_pixels_as_the_advised_layer_does():
+    images = RNG.uniform(size=(1, SIDE, SIDE, 1)).astype("float32")
+    rows, columns = np.ogrid[:SIDE, :SIDE]
+    ours = trials._pixels_at(images, rows[None] - 2, columns[None] - 2)
+    layer = trials.Move("RandomTranslation", ((0.1, 0.1), (0.1, 0.1))).layer()
+    np.testing.assert_array_equal(ours, numpy(layer(images, training=True)))
+
+
+def bars(count, seed):
+    """A bright half on the left or on the right, under much noise."""
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(2, size=count)
+    signal = 0.07 * np.sign(ACROSS) * (2 * labels - 1)[:, None, None]
+    return (signal[..., None] + rng.normal(size=(count, SIDE, SIDE, 3))).astype("float32"), labels
+
+
+def advice_for(train, val, *head, loss="sparse_categorical_crossentropy"):
+    keras.utils.set_random_seed(0)
+    stack = [keras.Input((SIDE, SIDE, 3)), kl.AveragePooling2D(4), kl.Conv2D(8, 1), *head]
+    model = compiled(keras.Sequential(stack), loss, keras.optimizers.Adam(0.02))
+    stop = kerasreg.callbacks.EarlyStopping(report=False, patience=3)
+    model.fit(*train, validation_data=val, epochs=30, callbacks=[stop], verbose=0)
+    return stop.diagnosis.advice
+
+
+def test_classes_that_differ_as_left_from_right_are_not_flipped():
+    advice = advice_for(bars(96, 0), bars(512, 1), kl.Flatten(), kl.Dense(2, "softmax"))
+    assert "RandomTranslation" in advice and '"horizontal' not in advice
+    assert "horizontal flips" in advice.split("Ruled out")[1]
+
+
+def test_masks_are_to_be_moved_in_the_pipeline():
+    masks = [
+        (x, np.random.default_rng(len(x)).normal(size=(len(x), 5, 5, 1)))
+        for x, _ in (bars(8, 0), bars(64, 1))
+    ]
+    head = kl.Conv2D(64, 3, padding="same", activation="relu"), kl.Conv2D(1, 1)
+    advice = advice_for(*[(x, y + 3 * x[:, 1::4, 1::4, :1]) for x, y in masks], *head, loss="mse")
+    assert "input pipeline" in advice and "Random" not in advice
