@@ -21,6 +21,7 @@ from kerasreg.callbacks.scorers import (
     SCORERS,
     BatchScorer,
     EvaluateScorer,
+    FeatureScorer,
     FrozenBase,
     JoinedScorer,
     Score,
@@ -170,7 +171,7 @@ class Evaluation:
         """The `val_data_loss` of other examples, which have been preprocessed."""
         if self._trial_scorer is None:
             scorer = self._scorer()
-            if scorer.needs_frozen_base:
+            if isinstance(scorer, FeatureScorer):  # It has only its own examples' features.
                 options = dataclasses.replace(self._options, head=None, with_metrics=False)
                 scorer = self._scorer_classes[1](self.model, self._examples, options)
             self._trial_scorer = scorer.copy()

@@ -90,7 +90,7 @@ def bars(count, seed):
 
 def advice_for(train, val, *head, loss="sparse_categorical_crossentropy"):
     keras.utils.set_random_seed(0)
-    stack = [keras.Input((SIDE, SIDE, 3)), kl.AveragePooling2D(4), kl.Conv2D(8, 1), *head]
+    stack = [keras.Input((SIDE, SIDE, 3)), kl.AveragePooling2D(4), *head]
     model = compiled(keras.Sequential(stack), loss, keras.optimizers.Adam(0.02))
     stop = kerasreg.callbacks.EarlyStopping(report=False, patience=3)
     model.fit(*train, validation_data=val, epochs=30, callbacks=[stop], verbose=0)
@@ -98,7 +98,9 @@ def advice_for(train, val, *head, loss="sparse_categorical_crossentropy"):
 
 
 def test_classes_that_differ_as_left_from_right_are_not_flipped():
-    advice = advice_for(bars(96, 0), bars(512, 1), kl.Flatten(), kl.Dense(2, "softmax"))
+    advice = advice_for(
+        bars(96, 0), bars(512, 1), kl.Conv2D(8, 1), kl.Flatten(), kl.Dense(2, "softmax")
+    )
     assert "RandomTranslation" in advice and '"horizontal' not in advice
     assert "horizontal flips" in advice.split("Ruled out")[1]
 
@@ -111,3 +113,10 @@ def test_masks_are_to_be_moved_in_the_pipeline():
     head = kl.Conv2D(64, 3, padding="same", activation="relu"), kl.Conv2D(1, 1)
     advice = advice_for(*[(x, y + 3 * x[:, 1::4, 1::4, :1]) for x, y in masks], *head, loss="mse")
     assert "input pipeline" in advice and "Random" not in advice
+
+
+def test_moves_are_tried_through_a_frozen_base():
+    frozen = kl.Conv2D(16, 1, trainable=False)
+    head = frozen, kl.Flatten(), kl.Dense(2, "softmax")
+    advice = advice_for(bars(96, 0), bars(512, 1), *head)
+    assert "horizontal flips" in advice.split("Ruled out")[1]
