@@ -19,7 +19,7 @@ from numpy.polynomial import Polynomial
 from kerasreg._core.anatomy import has_graph, has_plain_kernel, leaves, walk
 from kerasreg._core.compiled_loss import CompiledLoss
 from kerasreg._core.graph import trace, upstream
-from kerasreg._core.probe import abstract_call
+from kerasreg._core.probe import abstract_call, recorded_calls
 from kerasreg._core.scopes import intercepted
 from kerasreg._core.tensors import Tensor
 from kerasreg.layers import DropConnectDense, VariationalDropoutDense
@@ -144,25 +144,19 @@ class CallTrace:
         looping = (keras.layers.TimeDistributed, keras.layers.RNN)
         in_loops = {id(inner) for p in parts if isinstance(p, looping) for inner in walk(p)[1:]}
         watched = [p for p in parts if id(p) not in in_loops and (_is_head(p) or _squashes(p))]
-        self._calls: list[keras.Layer] = []
         # For each output, how many calls it took to make it.
         self._ends: list[int | None] = []
-        results: list[Tensor] = []
-
-        def record(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
-            results.append(call(*args, **kwargs))
-            self._calls.append(layer)
-            return results[-1]
 
         def run(inputs: Any) -> Any:
-            del self._calls[:], results[:]  # Some backends trace twice.
+            calls.clear()  # Some backends trace twice.
             outputs = model(inputs, training=False)
-            counts = {id(result): count for count, result in enumerate(results, 1)}
+            counts = {id(call.result): count for count, call in enumerate(calls, 1)}
             self._ends = [counts.get(id(output)) for output in keras.tree.flatten(outputs)]
             return outputs
 
-        with intercepted(watched, record):
+        with recorded_calls(watched) as calls:
             self.outputs = abstract_call(run, x)
+        self._calls = [call.layer for call in calls]
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:

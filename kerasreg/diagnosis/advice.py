@@ -108,7 +108,7 @@ def _gap_from_the_start(curves: Curves, verdict: Verdict) -> str | None:
         return None
     curves = curves.where(np.isfinite(curves.train) & np.isfinite(curves.val))
     assert curves.train is not None and curves.val is not None
-    if len(curves.epochs) < 3 or curves.epochs[0] != 0:
+    if len(curves.epochs) < 3 or curves.epochs[0] != 0 or curves.train.min() < 0:
         return None
     if curves.train_logged is not None and not curves.train_logged[0]:
         return None

@@ -19,9 +19,8 @@ from kerasreg._core.anatomy import (
 from kerasreg._core.graph import Graph, Node, input_specs
 from kerasreg._core.optimizer_parts import constant_rate
 from kerasreg._core.penalties import LayerPenalty, own_regularizer
-from kerasreg._core.probe import abstract_call
-from kerasreg._core.scopes import intercepted, preserved_generators
-from kerasreg._core.tensors import Tensor
+from kerasreg._core.probe import abstract_call, recorded_calls
+from kerasreg._core.scopes import preserved_generators
 from kerasreg.layers._parts.kinds import dropout_rates, is_random, ramping_layers
 from kerasreg.surgery.ensemble.model import Ensemble
 from kerasreg.surgery.proof import refuse_if_paired
@@ -202,19 +201,13 @@ def _in_wrong_mode(
     model: keras.Model, parts: list[keras.Layer], inputs: Any, training: bool
 ) -> tuple[set[int], set[int]]:
     """Ids of the layers that get the opposite mode: on purpose, and by a leak. Nothing is run."""
-    wrong: list[keras.Layer] = []
-
-    def record(layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if kwargs.get("training") is (not training):
-            wrong.append(layer)
-        return call(*args, **kwargs)
-
     try:
-        with preserved_generators(), intercepted(filter(takes_training, parts), record):
+        with preserved_generators(), recorded_calls(filter(takes_training, parts)) as calls:
             abstract_call(lambda x: model(x, training=training), input_specs(model, inputs))
     except Exception:
         # Not every model can be traced from shapes alone, and a hint must never end a run.
         return set(), set()
+    wrong = [call.layer for call in calls if call.training is (not training)]
     # What is inside the first such layer was meant to run in that mode.
     meant = set(map(id, walk(wrong[0])[1:] if wrong else []))
     return meant, set(map(id, wrong)) - meant

@@ -11,7 +11,7 @@ from kerasreg._core.batches import Batch
 from kerasreg._core.compiled_loss import by_output, output_losses
 from kerasreg._core.copying import Copier
 from kerasreg._core.keras_internals import compile_arguments, loss_function
-from kerasreg._core.scopes import intercepted
+from kerasreg._core.probe import recorded_calls
 from kerasreg._core.tensors import widen
 
 # No scaled value lies further from zero, so that a nearly constant column is not blown up.
@@ -91,19 +91,14 @@ class _Ends:
     def __init__(self, model: keras.Model, x: np.ndarray) -> None:
         # Clipped, so that half precision can hold it.
         self._x = x[:_TRIAL_ROWS].clip(-100, 100)
-        self._calls: list[tuple[keras.Layer, Any, Any]] = []
         try:
             model(keras.ops.convert_to_tensor(self._x))  # This builds it.
         except ValueError as error:
             raise ValueError(f"The model does not take the {x.shape[1]} columns of `x`.") from error
-        with intercepted([part for part in walk(model) if not children(part)], self._record):
+        with recorded_calls(part for part in walk(model) if not children(part)) as calls:
             outputs = model(keras.ops.convert_to_tensor(self._x))
+        self._calls = [(call.layer, call.first_input, call.result) for call in calls]
         self._outputs, self._losses = keras.tree.flatten(outputs), output_losses(model, outputs)
-
-    def _record(self, layer: keras.Layer, call: Any, *args: Any, **kwargs: Any) -> Any:
-        result = call(*args, **kwargs)
-        self._calls.append((layer, args[0] if args else None, result))
-        return result
 
     def takes_columns_as_they_are(self) -> bool:
         """Whether the first thing that happens to them is a `Dense` or `BatchNormalization`."""
