@@ -31,7 +31,7 @@ from kerasreg._core.compiled_loss import (
     reductions,
 )
 from kerasreg._core.data import SMALL_BYTES, Examples, Replay
-from kerasreg._core.graph import Graph, lookup, replay, trace
+from kerasreg._core.graph import Graph, Node, lookup, replay, trace
 from kerasreg._core.keras_internals import kept_on_failure, swap_compiled_step
 from kerasreg._core.probe import Probe, gathered
 from kerasreg._core.replicas import replica_count
