@@ -298,3 +298,17 @@ def test_gradient_checkpointing_uses_the_forward_mask():
 def test_unknown_modes_are_named(name):
     with pytest.raises(ValueError, match=f"`{name}`: expected .*'other'"):
         DropConnectDense(3, **{name: "other"})
+
+
+@pytest.mark.parametrize("at_once", [2**22, 0])
+def test_a_large_kernels_blocks_all_at_once_or_one_by_one(at_once, monkeypatch):
+    monkeypatch.setattr("kerasreg.layers._parts.weight_masks._WEIGHTS_AT_ONCE", at_once)
+    kernel, x = normal(258, 256), normal(5, 258, seed=1)
+    # The last step is a real input, and those before it read off the example's mask.
+    steps = np.concatenate([np.tile(np.eye(258, dtype="float32"), (5, 1, 1)), x[:, None]], axis=1)
+    outputs = numpy(layer_with(kernel, rate=0.1)(steps, training=True))
+    masks = outputs[:, :-1] != 0
+    assert masks.mean(axis=(1, 2)) == pytest.approx(0.9, abs=0.005)
+    assert (masks[0] != masks[1:]).any()
+    expected = np.einsum("bi,io,bio->bo", x, kernel, masks) / 0.9
+    np.testing.assert_allclose(outputs[:, -1], expected, atol=1e-3)

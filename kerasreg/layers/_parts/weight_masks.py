@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Iterator
 
 import keras
+import numpy as np
 from keras import ops
 
 from kerasreg._core.scopes import keeping_updates
@@ -26,6 +27,8 @@ _PLACES = 2**_PLACE_BITS
 _LARGE_SIDE = 512
 # An example has `phases ** _BLOCKS` masks to draw from at each step. More blocks are slower.
 _BLOCKS = 4
+# Past this many masked weights, taking the blocks one by one is faster than all at once.
+_WEIGHTS_AT_ONCE = 2**22
 
 
 def mask_correlation(rate: float, phases: int) -> float:
@@ -41,9 +44,14 @@ def phase_count(rate: float) -> int:
 
 
 def phase_masks(
-    layer: RandomLayer, shape: tuple[int, ...], rate: float, phases: int, dtype: str
+    layer: RandomLayer,
+    shape: tuple[int, ...],
+    rate: float,
+    phases: int,
+    dtype: str,
+    at_once: bool = False,
 ) -> Iterator[Tensor]:
-    """The mask of each phase.
+    """The mask of each phase or, `at_once`, one tensor with all of them along `shape[-3]`.
 
     Drawing is what masks cost most, so one draw gives two weights their places on the circle. The
     arc is rounded to whole places at random, which keeps the rate exact and two weights'
@@ -57,10 +65,15 @@ def phase_masks(
     places = places[:rows] if rows % 2 else places
     whole, fraction = divmod(rate * _PLACES, 1)
     last_dropped = ops.cast(layer.uniform(()) < fraction, "int16") + (int(whole) - 1)
-    for phase in range(phases):
-        turned = (places - phase * _PLACES // phases if phase else places) & (_PLACES - 1)
-        mask = ops.cast(turned > last_dropped, dtype)
-        yield mask if len(shape) == 2 else ops.reshape(mask, shape)
+    if len(shape) != 2:
+        places = ops.reshape(places, shape)
+    starts = [phase * _PLACES // phases for phase in range(phases)]
+    if at_once:
+        turns = [places - ops.convert_to_tensor(np.array(starts, "int16")[:, None, None])]
+    else:
+        turns = [places - start if start else places for start in starts]
+    for turned in turns:
+        yield ops.cast((turned & (_PLACES - 1)) > last_dropped, dtype)
 
 
 def drop_weights(layer: RandomLayer, weights: Tensor, rate: float) -> Tensor:
@@ -121,27 +134,47 @@ def _per_example_product(layer: RandomLayer, x: Tensor, kernel: Tensor, rate: fl
 def _product_by_blocks(
     layer: RandomLayer, x: Tensor, kernel: Tensor, rate: float, phases: int
 ) -> Tensor:
-    """The unscaled product. For each block of inputs, the examples are dealt to the phases."""
-    cuts = [kernel.shape[0] * block // _BLOCKS for block in range(1, _BLOCKS)]
-    dtype, examples = keras.backend.standardize_dtype(x.dtype), ops.shape(x)[0]
-    hand = (examples + phases - 1) // phases
-    shuffles = ops.argsort(layer.uniform((_BLOCKS, phases * hand)), axis=1)
-    # The last example fills up the hands, and those copies are left behind on the way back.
-    hands = ops.reshape(ops.minimum(shuffles, examples - 1), (_BLOCKS, phases, hand))
-    ways_back = ops.argsort(shuffles, axis=1)[:, :examples]
-    shape = (phases * hand, *[ops.shape(x)[axis] for axis in range(1, len(x.shape) - 1)])
+    """The unscaled product with a large kernel, in which a block of inputs shares its phase."""
+    padding = -kernel.shape[0] % _BLOCKS
+    if padding:
+        x = ops.pad(x, [*[(0, 0)] * (len(x.shape) - 1), (0, padding)])
+        kernel = ops.pad(kernel, [(0, padding), (0, 0)])
+    if phases * math.prod(kernel.shape) <= _WEIGHTS_AT_ONCE:
+        return _dealt_product(layer, x, kernel, rate, phases, _BLOCKS)
     total = 0.0
-    for inputs, weights, dealt, way_back in zip(
-        ops.split(x, cuts, axis=-1),
-        ops.split(kernel, cuts),
-        ops.unstack(hands, _BLOCKS),
-        ops.unstack(ways_back, _BLOCKS),
-    ):
-        masks = phase_masks(layer, tuple(weights.shape), rate, phases, dtype)
-        rows = ops.reshape(ops.take(inputs, dealt, axis=0), (phases, -1, weights.shape[0]))
-        products = ops.matmul(rows, ops.stack([weights * mask for mask in masks]))
-        total += ops.take(ops.reshape(products, (*shape, kernel.shape[1])), way_back, axis=0)
+    for inputs, weights in zip(ops.split(x, _BLOCKS, axis=-1), ops.split(kernel, _BLOCKS)):
+        total += _dealt_product(layer, inputs, weights, rate, phases, 1)
     return total
+
+
+def _dealt_product(
+    layer: RandomLayer, x: Tensor, kernel: Tensor, rate: float, phases: int, blocks: int
+) -> Tensor:
+    """The unscaled product, with each block's examples shuffled and dealt evenly to the phases."""
+    dtype, (examples, *middle, _) = keras.backend.standardize_dtype(x.dtype), ops.shape(x)
+    width, units = kernel.shape[0] // blocks, kernel.shape[1]
+    hand = (examples + phases - 1) // phases
+    block = ops.convert_to_tensor(np.arange(blocks, dtype="int32")[:, None])
+    shuffles = ops.argsort(layer.uniform((blocks, phases * hand)), axis=1)
+
+    # A row for each example and block. The last example fills up the hands.
+    if middle:
+        x = ops.moveaxis(ops.reshape(x, (examples, *middle, blocks, width)), -2, 1)
+    rows = ops.reshape(x, (examples * blocks, *middle, width))
+    rows = ops.take(rows, ops.minimum(shuffles, examples - 1) * blocks + block, axis=0)
+
+    if blocks == 1:
+        masks = phase_masks(layer, (width, units), rate, phases, dtype)
+        kernels = ops.stack([kernel * mask for mask in masks])[None]
+    else:
+        shape = (blocks, 1, width, units)
+        (mask,) = phase_masks(layer, shape, rate, phases, dtype, at_once=True)
+        kernels = ops.reshape(kernel, shape) * mask
+    products = ops.matmul(ops.reshape(rows, (blocks, phases, -1, width)), kernels)
+    products = ops.reshape(products, (blocks * phases * hand, *middle, units))
+    # The copies of the last example are left behind.
+    ways_back = ops.argsort(shuffles, axis=1)[:, :examples] + block * (phases * hand)
+    return ops.sum(ops.take(products, ways_back, axis=0), axis=0)
 
 
 def run_masked(
