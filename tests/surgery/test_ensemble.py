@@ -190,6 +190,7 @@ def test_a_table_model_keeps_its_inputs_outputs_and_logs(tmp_path):
     stock = kerasreg.strip(model)
     assert "kerasreg" not in stock.to_json()
     assert type(loaded) is type(model)
+    assert loaded.optimizer.iterations.numpy() == 1
     for other in (loaded, stock):
         for name, value in other(x).items():
             np.testing.assert_allclose(numpy(value), expected[name], atol=1e-5)

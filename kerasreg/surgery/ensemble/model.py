@@ -44,6 +44,12 @@ class Ensemble(keras.Model):
                     is_binary = any("Binary" in cls.__name__ for cls in type(loss).__mro__)
                     mean.logits = "sigmoid" if is_binary else "softmax"
 
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Compiles a loaded ensemble. Keras does not, as the class has its own `compile`."""
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
+
     def compute_loss(
         self,
         x: Any = None,
