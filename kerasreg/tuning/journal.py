@@ -35,15 +35,15 @@ class Journal:
     """Hands out trials, and records how they end.
 
     Only finished trials count, so one that a killed process left running is simply replaced.
-    `sign` is 1 where a lower score is better, and -1 where a higher one is. `openings` are the
-    values of the trials to run before the sampler draws any.
+    `sign` is 1 where a lower score is better, and -1 where a higher one is. The sampler takes
+    over after `openings` trials.
     """
 
     def __init__(
-        self, storage: Any, name: str, monitor: str, sign: int, seed: int, openings: list[Any]
+        self, storage: Any, name: str, monitor: str, sign: int, seed: int, openings: int
     ) -> None:
         optuna = checks.import_extra("optuna", "tune")
-        self._states, self._sign, self._openings = optuna.trial.TrialState, sign, openings
+        self._states, self._sign = optuna.trial.TrialState, sign
         self.study = _open_study(optuna, storage, name, "minimize" if sign == 1 else "maximize")
         self._check_study(monitor)
         # A study that was made elsewhere keeps its direction, so the values follow it.
@@ -55,7 +55,7 @@ class Journal:
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             self.study.sampler = optuna.samplers.TPESampler(
                 seed=(seed + offset) % 2**32,
-                n_startup_trials=len(openings),
+                n_startup_trials=openings,
                 multivariate=True,
                 # A killed trial stays running for ever, and would steer draws away from its values.
                 constant_liar=False,
@@ -97,7 +97,7 @@ class Journal:
         return Entry(
             trial.number,
             notes["outcome"],
-            Plan(notes["params"], notes["seed"], notes.get("in_place", False)),
+            Plan(notes["params"], notes["seed"], notes.get("in_place", False), notes.get("moves")),
             self._to_value * trial.value if trial.state == self._states.COMPLETE else None,
             notes.get("epochs", 0),
             notes.get("reason"),
@@ -110,12 +110,20 @@ class Journal:
         scored = [(self._sign * e.score, e) for e in self.entries() if e.score is not None]
         return [entry for _, entry in sorted(scored, key=lambda pair: pair[0])[:count]]
 
-    def begin(self) -> Any:
-        """The next trial: one that is enqueued, else an opening, else a draw."""
+    @property
+    def advice(self) -> dict[str, Any]:
+        """What the trial of the unchanged model measured, in whichever process it ran."""
+        return dict(self.study.user_attrs.get("advice", {}))
+
+    def record_advice(self, advice: dict[str, Any]) -> None:
+        self.study.set_user_attr("advice", advice)
+
+    def begin(self, openings: dict[int | str, dict[str, Any]]) -> Any:
+        """The next trial: one that is enqueued, else an opening that has not run, else a draw."""
         while True:
-            missing = [n for n in range(len(self._openings)) if not self._trials_of(n)]
+            missing = [key for key in openings if not self._trials_of(key)]
             if missing and not self._trials("WAITING"):
-                self.study.enqueue_trial(self._openings[missing[0]], {"opening": missing[0]})
+                self.study.enqueue_trial(openings[missing[0]], {"opening": missing[0]})
             trial = self.study.ask()
             opening = trial.user_attrs.get("opening")
             if opening is None or trial.number == min(self._trials_of(opening), default=-1):
@@ -123,7 +131,7 @@ class Journal:
             # Another process enqueued the same opening at the same moment.
             self.abandon(trial)
 
-    def _trials_of(self, opening: int) -> list[int]:
+    def _trials_of(self, opening: int | str) -> list[int]:
         return [
             trial.number
             for trial in self._trials("WAITING", "RUNNING", "COMPLETE", "PRUNED")

@@ -11,14 +11,8 @@ from kerasreg.surgery.regularize import regularize
 from kerasreg.techniques.edits import CannotCopy
 from kerasreg.techniques.learning_rate import set_rate
 
-# A study stores plain values, so augmentation goes by these names.
-_SHIFT = ("RandomTranslation", (0.1, 0.1))
-_FLIP = ("RandomFlip", ("horizontal",))
-AUGMENTATIONS: dict[str, list[Any]] = {
-    "shift": [_SHIFT],
-    "flip": [_FLIP],
-    "shift and flip": [_SHIFT, _FLIP],
-}
+# Studies stored by release 0.2.0 hold augmentation by name, such as "shift and flip".
+_NAMED_MOVES = {"shift": ("RandomTranslation", (0.1, 0.1)), "flip": ("RandomFlip", ("horizontal",))}
 
 ONLY_IN_A_COPY = ("ensemble", "normalization", "dropconnect_inference")
 _ONLY_IN_A_RECIPE = ("mixup", "cutmix")
@@ -30,11 +24,15 @@ class Plan:
 
     `regularize` makes a copy with the `params` that it takes, and `recipe` adds the rest. With
     `in_place`, no copy is made and `recipe` gets them all.
+
+    A study stores plain values. So `params` holds augmentation as a list of code, and `moves` has
+    the serialised layer for each piece of code.
     """
 
     params: dict[str, Any]
     seed: int
     in_place: bool = False
+    moves: dict[str, Any] | None = None
 
     def _for_copy(self) -> dict[str, Any]:
         if self.in_place:
@@ -47,7 +45,7 @@ class Plan:
 
     def arguments(self) -> dict[str, Any]:
         """The arguments of `regularize`, or of `recipe` if the model is trained in place."""
-        return _with_layers(self._for_recipe() if self.in_place else self._for_copy())
+        return self._with_layers(self._for_recipe() if self.in_place else self._for_copy())
 
     def prepare(self, model: keras.Model) -> tuple[Plan, keras.Model]:
         """The model to train, and the plan that was followed: in place if no copy can be made."""
@@ -65,7 +63,7 @@ class Plan:
     def training(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
         if not self._for_recipe():
             return contextlib.nullcontext()
-        return recipe(model, **_with_layers(self._for_recipe()), seed=self.seed, verbose=0)
+        return recipe(model, **self._with_layers(self._for_recipe()), seed=self.seed, verbose=0)
 
     def code(self, input_shape: tuple[int | None, ...] | None = None) -> str:
         """The plan as Python, which first builds the model if it needs an `input_shape`."""
@@ -80,6 +78,17 @@ class Plan:
             lines += [f"with {self._call('recipe', self._for_recipe())}:", "    model.fit(...)"]
         return "\n".join(lines) or "model"
 
+    def _with_layers(self, params: dict[str, Any]) -> dict[str, Any]:
+        """The arguments, with new layers for the augmentation."""
+        if "augmentation" not in params:
+            return params
+        if self.moves is None:
+            layers = [getattr(keras.layers, c)(*args) for c, args in _named(params["augmentation"])]
+        else:
+            configs = (self.moves[code] for code in params["augmentation"])
+            layers = list(map(keras.saving.deserialize_keras_object, configs))
+        return {**params, "augmentation": layers}
+
     def _call(self, function: str, params: dict[str, Any]) -> str:
         words = [f"{name}={_as_code(name, value)}" for name, value in params.items()]
         words += [f"seed={self.seed}"] if params else []
@@ -87,18 +96,16 @@ class Plan:
 
 
 def label(params: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in params.items()) or "unchanged"
-
-
-def _with_layers(params: dict[str, Any]) -> dict[str, Any]:
-    if "augmentation" not in params:
-        return params
-    parts = AUGMENTATIONS[params["augmentation"]]
-    return {**params, "augmentation": [getattr(keras.layers, c)(*args) for c, args in parts]}
+    return ", ".join(f"{name}={_as_code(name, v)}" for name, v in params.items()) or "unchanged"
 
 
 def _as_code(name: str, value: Any) -> str:
     if name != "augmentation":
         return repr(value)
-    calls = (f"keras.layers.{c}({', '.join(map(repr, args))})" for c, args in AUGMENTATIONS[value])
-    return f"[{', '.join(calls)}]"
+    if isinstance(value, str):
+        value = [f"keras.layers.{c}({', '.join(map(repr, args))})" for c, args in _named(value)]
+    return f"[{', '.join(value)}]"
+
+
+def _named(augmentation: str) -> list[Any]:
+    return [_NAMED_MOVES[name] for name in augmentation.split(" and ")]

@@ -21,16 +21,20 @@ from kerasreg.techniques.feature_penalty import FeaturePenalty
 from kerasreg.techniques.penalty import Penalty
 from kerasreg.techniques.profile import Profile
 from kerasreg.techniques.target import NothingToRegularize
-from kerasreg.tuning.plan import AUGMENTATIONS, ONLY_IN_A_COPY
+from kerasreg.tuning.plan import ONLY_IN_A_COPY
 
 _NOTHING = {
     **{name: value for technique in TECHNIQUES for name, value in technique.unused.items()},
-    **{"ensemble": 1, "augmentation": "none", "mixing": "none"},
+    **{"ensemble": 1, "mixing": "none"},
 }
 _MIXINGS = {"none": {}, "mixup": {"mixup": 0.4}, "mixup or cutmix": {"mixup": 0.4, "cutmix": 1.0}}
 _SLOWEST, _FASTEST = 0.3, 20.0
 
-# In an opening, "pace" is a multiple of the model's own learning rate.
+# The keys of two openings: the model as it is, and as the report on that trial advises.
+UNCHANGED, ADVISED = 0, "advised"
+
+# In an opening, "pace" is a multiple of the model's own learning rate, and "moves" switches on
+# every augmentation that the callback found to keep the labels true.
 _FOR_ENSEMBLES: tuple[dict[str, Any], ...] = (
     {"ensemble": 16, "dropout": 0.1, "feature_penalty": 1e-3, "pace": 3},
     {"ensemble": 16, "pace": 10},
@@ -43,10 +47,10 @@ _FOR_ENSEMBLES: tuple[dict[str, Any], ...] = (
     {"ensemble": 8, "dropout": 0.1, "feature_penalty": 3e-4, "normalization": "layer", "pace": 5},
 )
 _FOR_IMAGES: tuple[dict[str, Any], ...] = (
-    {"augmentation": "shift and flip", "mixing": "mixup or cutmix"},
-    {"augmentation": "shift", "dropout": 0.2},
-    {"augmentation": "flip", "mixing": "mixup"},
-    {"augmentation": "shift and flip", "dropout": 0.2, "pace": 3},
+    {"moves": True, "mixing": "mixup or cutmix"},
+    {"moves": True, "dropout": 0.2},
+    {"moves": True, "mixing": "mixup"},
+    {"moves": True, "dropout": 0.2, "pace": 3},
 )
 _FOR_ANY_MODEL: tuple[dict[str, Any], ...] = (
     {"dropout": 0.3},
@@ -61,7 +65,11 @@ _FOR_ANY_MODEL: tuple[dict[str, Any], ...] = (
 
 @dataclasses.dataclass(frozen=True)
 class Proposals:
-    """The techniques that have a place in one model, and how to draw a mix of them."""
+    """The techniques that have a place in one model, and how to draw a mix of them.
+
+    `advised` and `moves` are measured in the trial of the unchanged model, and are None until then:
+    the advice's arguments, and the augmentations that passed, as `Plan` holds them.
+    """
 
     profile: Profile
     learning_rate: float | None
@@ -69,6 +77,8 @@ class Proposals:
     has_members: bool
     has_columns: bool
     needs_l1: bool
+    advised: dict[str, Any] | None = None
+    moves: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, model: keras.Model, profile: Profile) -> Proposals:
@@ -88,34 +98,55 @@ class Proposals:
             needs_l1=isinstance(optimizer, Proximal),
         )
 
-    def openings(self) -> list[dict[str, Any]]:
-        """The openings, as values for Optuna. The first stands for the unchanged model."""
+    def openings(self) -> dict[int | str, dict[str, Any]]:
+        """Each opening's values for Optuna, in the order in which to run them."""
         if self.has_members:
-            moves = [*_FOR_ENSEMBLES, _FOR_ANY_MODEL[0]]
+            mixes = [*_FOR_ENSEMBLES, _FOR_ANY_MODEL[0]]
         else:
-            moves = [*(_FOR_IMAGES if self.profile.image_channels else ()), *_FOR_ANY_MODEL]
-        unchanged = {
+            mixes = [*(_FOR_IMAGES if self.profile.image_channels else ()), *_FOR_ANY_MODEL]
+        openings: dict[int | str, dict[str, Any]] = {UNCHANGED: self._values_of({})}
+        if self.advised:
+            openings[ADVISED] = self._values_near(self.advised)
+        return openings | {number: self._values_of(mix) for number, mix in enumerate(mixes, 1)}
+
+    def _values_of(self, mix: dict[str, Any]) -> dict[str, Any]:
+        own = {
             "dropout": min(round(self.profile.dropout, 1), 0.7),
             "dropconnect": min(round(self.profile.dropconnect, 1), 0.5),
         }
-        openings = [{**_NOTHING, **unchanged, **move} for move in ({}, *moves)]
-        for opening in openings:
-            pace = opening.pop("pace", 1)
-            if self.learning_rate:
-                opening["learning_rate"] = pace * self.learning_rate
-        return openings
+        values = {**_NOTHING, **own, **mix}
+        values |= dict.fromkeys(self.moves or (), values.pop("moves", False))
+        pace = values.pop("pace", 1)
+        return (
+            {"learning_rate": pace * self.learning_rate, **values} if self.learning_rate else values
+        )
+
+    def _values_near(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The point of the search space that is most like these arguments."""
+        mixing = " or ".join(name for name in ("mixup", "cutmix") if arguments.get(name))
+        switches = {
+            "penalty": " ".join(name for name in ("l1", "l2") if arguments.get(name)),
+            "decays": bool(arguments.get("weight_decay")),
+            "mixing": mixing,
+            "moves": "augmentation" in arguments,
+        }
+        nearest = _Nearest(self._values_of({**arguments, **switches}))
+        self.draw(nearest)
+        return nearest.params
 
     def unchanged(self) -> dict[str, Any]:
         """The mix that asks for just what the model has already."""
-        return self.draw(_Nearest(self.openings()[0]))
+        return self.draw(_Nearest(self._values_of({})))
 
     def draw(self, trial: Any) -> dict[str, Any]:
         """A trial's arguments. They are rounded, so that the printed call is the one that ran."""
         params: dict[str, Any] = {}
         if self.has_members and (size := trial.suggest_categorical("ensemble", [1, 8, 16])) > 1:
             params["ensemble"] = size
+        moves = [c for c in self.moves or () if trial.suggest_categorical(c, [False, True])]
+        params |= {"augmentation": moves} if moves else {}
         if self.profile.image_channels:
-            params |= self._draw_for_images(trial)
+            params |= _MIXINGS[trial.suggest_categorical("mixing", list(_MIXINGS))]
         # An ensemble has less need of these two, and they would slow it down.
         skipped: set[type] = {Penalty, DropConnectTechnique} if "ensemble" in params else set()
         skipped |= set() if self.has_columns else {FeaturePenalty}
@@ -131,13 +162,6 @@ class Proposals:
             for name, value in params.items()
             if self._matters(name, value, params)
         }
-
-    def _draw_for_images(self, trial: Any) -> dict[str, Any]:
-        params: dict[str, Any] = {}
-        if not self.profile.augments:
-            choice = trial.suggest_categorical("augmentation", ["none", *AUGMENTATIONS])
-            params |= {} if choice == "none" else {"augmentation": choice}
-        return params | _MIXINGS[trial.suggest_categorical("mixing", list(_MIXINGS))]
 
     def _matters(self, name: str, value: Any, params: dict[str, Any]) -> bool:
         if name in ONLY_IN_A_COPY and not self.can_copy:

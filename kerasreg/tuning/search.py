@@ -13,7 +13,7 @@ from kerasreg._core.scopes import preserved_generators
 from kerasreg.techniques.target import NothingToRegularize
 from kerasreg.tuning.journal import REPEAT, Entry, Journal
 from kerasreg.tuning.plan import Plan, label
-from kerasreg.tuning.proposals import Proposals
+from kerasreg.tuning.proposals import ADVISED, UNCHANGED, Proposals
 from kerasreg.tuning.result import TuneResult
 from kerasreg.tuning.training import Trained, Trainer
 
@@ -54,8 +54,12 @@ class Search:
         models = (model for kept in self._kept.values() for model in kept.models)
         return any(model.count_params() > _LARGE for model in models)
 
+    def _informed(self) -> Proposals:
+        """The proposals, with the advice once any process has measured it."""
+        return dataclasses.replace(self.proposals, **self.journal.advice)
+
     def _run_trial(self) -> Entry:
-        trial = self.journal.begin()
+        trial = self.journal.begin(self._informed().openings())
         try:
             trained = self._train(trial)
         except BaseException:
@@ -70,15 +74,20 @@ class Search:
         return entry
 
     def _train(self, trial: Any) -> Trained:
-        params = self.proposals.draw(trial)
+        proposals = self._informed()
+        params = proposals.draw(trial)
         report = functools.partial(self.journal.report, trial)
-        if trial.user_attrs.get("opening") == 0:
+        opening = trial.user_attrs.get("opening")
+        if opening == UNCHANGED:
             # An error here is not the search's doing, so it is raised.
-            plan = Plan({}, self.seed, in_place=not self.proposals.can_copy)
-            return self.trainer.train(plan, report=report)
-        plan = Plan(params, (self.seed + _SEEDS_PER_TRIAL * (trial.number + 1)) % 2**31)
+            plan = Plan({}, self.seed, in_place=not proposals.can_copy)
+            return self.trainer.train(plan, on_advice=self._record_advice, report=report)
+        if opening == ADVISED:
+            params = proposals.advised or {}
+        seed = (self.seed + _SEEDS_PER_TRIAL * (trial.number + 1)) % 2**31
+        plan = Plan(params, seed, moves=proposals.moves)
         earlier = [entry.plan.params for entry in self.journal.entries()]
-        if params in ({}, self.proposals.unchanged(), *earlier):
+        if params in ({}, proposals.unchanged(), *earlier):
             return Trained(plan, REPEAT)
         leaders = self.journal.leaders(self.keep)
         rivals = [e.costs for e in leaders if e.costs] if len(leaders) == self.keep else []
@@ -87,6 +96,11 @@ class Search:
         except Exception as error:
             state = "unsuitable" if isinstance(error, NothingToRegularize) else "failed"
             return Trained(plan, state, reason=f"{type(error).__name__}: {error}")
+
+    def _record_advice(self, remedy: Any) -> None:
+        moves = {m.code: keras.saving.serialize_keras_object(m.layer()) for m in remedy.moves}
+        advised = {**({"augmentation": list(moves)} if moves else {}), **remedy.arguments}
+        self.journal.record_advice({"advised": advised, "moves": moves})
 
     def _announce(self, entry: Entry, trials: int) -> None:
         monitor = self.trainer.stopping["monitor"]

@@ -57,8 +57,14 @@ class Trainer:
             model.build(self.input_shape)
         return model
 
-    def train(self, plan: Plan, **pruning_arguments: Any) -> Trained:
-        """Trains a model on each split. The first alone may be pruned, as the rivals' was."""
+    def train(
+        self, plan: Plan, on_advice: Callable[[Any], None] | None = None, **pruning_arguments: Any
+    ) -> Trained:
+        """Trains a model on each split.
+
+        Only the first split can be pruned, because the rivals' curves are from that one. It also
+        measures the callback's advice, if there is an `on_advice` to receive it.
+        """
         models, scores, epochs, hit_cap = [], [], 0, False
         for index, split in enumerate(self.splits):
             keras.utils.set_random_seed(plan.seed + index)
@@ -67,9 +73,12 @@ class Trainer:
             plan = dataclasses.replace(followed, seed=plan.seed)
             # It validates in `fit`'s place, which saves a pass over the data.
             stopper = EarlyStopping(**self.stopping, validation_data=split.validation, report=False)
+            stopper._measures_advice = on_advice is not None and index == 0
             pruning = Pruning(stopper, self.sign, **({} if index else pruning_arguments))
             with followed.training(model):
                 ran = self._fit(model, split, [stopper, pruning])
+            if on_advice and index == 0 and stopper.diagnosis and stopper.diagnosis._remedy:
+                on_advice(stopper.diagnosis._remedy)
             epochs += ran
             hit_cap |= ran >= self.fit_arguments["epochs"] and not stopper.stopped_epoch
             if pruning.is_pruned or stopper.best is None:

@@ -53,7 +53,8 @@ def tune(
     It tries ensembles, penalties, weight decay, dropout, DropConnect, normalisation, the learning
     rate and, for images, augmentation and mixing. Each trial trains a new model under
     `callbacks.EarlyStopping`, changed by `regularize` or, where no copy can be made, by `recipe`.
-    Trial one is the unchanged model, hopeless trials are pruned, and one that fails is skipped.
+    Trial one is the unchanged model, and trial two follows the advice that was measured on it.
+    Hopeless trials are pruned, and one that fails is skipped.
     Ctrl-C returns the best so far. The winner's score is optimistic, so judge it on test data.
     Needs the `tune` extra.
 
@@ -109,7 +110,7 @@ def tune(
         trainer = Trainer(build_model, input_shape, splits, stopping, sign, fit_arguments)
         check_missing_values(trainer)
         proposals = Proposals.of(model, profile(model, example))
-        journal = Journal(storage, study_name, monitor, sign, seed, proposals.openings())
+        journal = Journal(storage, study_name, monitor, sign, seed, len(proposals.openings()))
         if storage is not None:
             journal.check_task(fingerprint(model, trainer))
         del model

@@ -4,13 +4,14 @@ import concurrent.futures
 import copy
 import math
 import pickle
+import types
 
 import keras
 import numpy as np
 import optuna
 import pandas as pd
 import pytest
-from setups import dataset
+from setups import compiled, dataset, images
 from support import ROOT, classifier, noisy_classes, numpy, python
 
 import kerasreg
@@ -115,8 +116,8 @@ def test_a_trial_left_by_a_killed_process_is_replaced():
 
 def test_a_trial_that_another_process_finishes_first_does_not_end_the_search():
     storage, _ = stored_study()
-    ours, theirs = (Journal(storage, "kerasreg", "val_loss", 1, 0, [{}]) for _ in range(2))
-    trial = ours.begin()
+    ours, theirs = (Journal(storage, "kerasreg", "val_loss", 1, 0, 1) for _ in range(2))
+    trial = ours.begin({0: {}})
     theirs.finish(copy.copy(trial), Entry(trial.number, "complete", Plan({}, 0), score=1.0))
     ours.report(trial, 2.0, epoch=0)
     ours.finish(trial, Entry(trial.number, "complete", Plan({}, 0), score=2.0))
@@ -164,6 +165,61 @@ def test_a_shuffled_dataset_is_the_same_task_and_other_examples_are_not():
     assert resume(VAL).score == resume(VAL).score
     with pytest.raises(ValueError, match="differs in its data"):
         resume(TRAIN)
+
+
+def with_advice(arguments, moves=()):
+    """Training whose first trial measures this advice. `plans` holds those that it was given."""
+
+    def train(trainer, plan, on_advice=None, **_):
+        if on_advice:
+            on_advice(types.SimpleNamespace(arguments=arguments, moves=moves))
+        train.plans.append(plan)
+        return by_formula(trainer, plan)
+
+    train.plans = []
+    return train
+
+
+def image_model():
+    stack = [keras.layers.Conv2D(2, 3), keras.layers.Flatten(), keras.layers.Dense(3, "softmax")]
+    return compiled(keras.Sequential([keras.Input((8, 8, 3)), *stack]))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_advice_is_trial_two_as_it_stands_and_the_sampler_learns_from_it():
+    advice = {"dropout": 0.27, "l2": 0.5, "weight_decay": 0.123}
+    result = tune(with_advice(advice), trials=3)
+    assert [trial["params"] for trial in result.trials[:2]] == [{}, advice]
+    seen = result.study.trials[1].params
+    assert (seen["dropout"], seen["l2"], seen["weight_decay"]) == pytest.approx((0.3, 0.3, 0.123))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("passed", [[], ["vertical"]])
+def test_only_augmentation_that_passed_is_searched_also_after_a_resume(passed, tmp_path):
+    moves = [
+        types.SimpleNamespace(
+            code=f"keras.layers.RandomFlip({mode!r})",
+            layer=lambda mode=mode: keras.layers.RandomFlip(mode),
+        )
+        for mode in passed
+    ]
+    train = with_advice({"dropout": 0.2}, moves)
+    options = {"validation_data": images(VAL), "storage": f"sqlite:///{tmp_path}/study.db"}
+    for trials in (1, 14):
+        tune(train, image_model, images(TRAIN), trials=trials, verbose=0, **options)
+    layers = [plan.arguments().get("augmentation", []) for plan in train.plans]
+    assert {layer.mode for plan in layers for layer in plan} == set(passed)
+    second = next(plan for plan in train.plans if plan.params)
+    assert second.params["dropout"] == 0.2
+    assert ("augmentation=[keras.layers.RandomFlip('vertical')]" in second.code()) == bool(passed)
+
+
+def test_augmentation_in_a_study_of_release_0_2_is_understood():
+    plan = Plan({"augmentation": "shift and flip"}, 0)
+    shift, flip = plan.arguments()["augmentation"]
+    assert (shift.width_factor, flip.mode) == (0.1, "horizontal")
+    assert "RandomTranslation(0.1, 0.1), keras.layers.RandomFlip('horizontal')]" in plan.code()
 
 
 def test_no_trial_repeats_another():
