@@ -8,6 +8,7 @@ import numpy as np
 
 from kerasreg._core import checks
 from kerasreg._core.batches import Batch, as_batch, is_finite, is_numeric
+from kerasreg._core.copying import strategy_scope
 from kerasreg._core.scopes import preserved_generators
 from kerasreg._core.streaming import check_fit_arguments, streamed
 from kerasreg.callbacks import EarlyStopping
@@ -78,8 +79,7 @@ def select_features(
         keras.utils.set_random_seed(seed)
         return framed(build_model(), train, support)
 
-    with preserved_generators():
-        checks.new_model(build_model)
+    with preserved_generators(), strategy_scope(checks.new_model(build_model)):
         model = new_model(np.ones(len(columns.names), bool))
         check_fit_arguments("select_features", model, fit_arguments)
         class_weight = fit_arguments.get("class_weight")

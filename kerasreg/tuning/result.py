@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from kerasreg._core.copying import strategy_scope
 from kerasreg._core.text_table import format_table
 from kerasreg.tuning.plan import label
 
@@ -57,7 +58,8 @@ class TuneResult:
         ensemble = self._average(self.models)
         if ensemble.compiled and not ensemble.optimizer.built:
             # Keras warns when it loads a model whose optimizer was saved unbuilt.
-            ensemble.optimizer.build(ensemble.trainable_variables)
+            with strategy_scope(ensemble):
+                ensemble.optimizer.build(ensemble.trainable_variables)
         return ensemble
 
     def __repr__(self) -> str:

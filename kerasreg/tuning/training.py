@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasreg._core.copying import strategy_scope
 from kerasreg._core.streaming import streamed
 from kerasreg.callbacks import EarlyStopping
 from kerasreg.callbacks.companions import companions
@@ -54,7 +55,8 @@ class Trainer:
     def new_model(self) -> keras.Model:
         model = self.build_model()
         if self.input_shape:
-            model.build(self.input_shape)
+            with strategy_scope(model):
+                model.build(self.input_shape)
         return model
 
     def train(
@@ -75,7 +77,7 @@ class Trainer:
             stopper = EarlyStopping(**self.stopping, validation_data=split.validation, report=False)
             stopper._measures_advice = on_advice is not None and index == 0
             pruning = Pruning(stopper, self.sign, **({} if index else pruning_arguments))
-            with followed.training(model):
+            with strategy_scope(model), followed.training(model):
                 ran = self._fit(model, split, [stopper, pruning])
             if on_advice and index == 0 and stopper.diagnosis and stopper.diagnosis._remedy:
                 on_advice(stopper.diagnosis._remedy)

@@ -10,6 +10,7 @@ import keras
 from kerasreg._core import checks
 from kerasreg._core.anatomy import fixed_batch_size
 from kerasreg._core.batches import is_numeric
+from kerasreg._core.copying import strategy_scope
 from kerasreg._core.data import Examples, ReadOptions, rereadable
 from kerasreg._core.scopes import preserved_generators
 from kerasreg._core.streaming import check_fit_arguments
@@ -105,7 +106,8 @@ def tune(
         model = checks.new_model(build_model)
         check_fit_arguments("tune", model, fit_arguments)
         splits = make_splits(whole, validation_split, folds, groups, model)
-        example, input_shape = _build_on_example(model, splits)
+        with strategy_scope(model):
+            example, input_shape = _build_on_example(model, splits)
         sign = sign_of(monitor, mode, model)
         trainer = Trainer(build_model, input_shape, splits, stopping, sign, fit_arguments)
         check_missing_values(trainer)

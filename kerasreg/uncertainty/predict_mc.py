@@ -20,6 +20,7 @@ from kerasreg._core.batches import (
     to_numpy,
 )
 from kerasreg._core.compiled_loss import by_output
+from kerasreg._core.copying import strategy_scope
 from kerasreg._core.data import Examples, ReadOptions, preprocessed_inputs, preprocessing_of
 from kerasreg._core.replicas import replica_count
 from kerasreg._core.scopes import preserved_generators
@@ -79,7 +80,7 @@ def predict_mc(
     if not isinstance(model, keras.Model) or not model.built:
         raise checks.invalid("model", "a built Keras model", model)
     by_group = checks.flag("by_group", by_group)
-    with _TURN:
+    with _TURN, strategy_scope(model):
         sampler = sampler_of(model)
         sampler.reset(samples, random.getrandbits(32) if seed is None else seed)
         with preserved_generators(torch_seed=sampler.torch_seed):

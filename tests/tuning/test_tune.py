@@ -11,7 +11,7 @@ from keras import layers
 from scipy import sparse
 from setups import SETUPS, Subclassed, binary, compiled, dataset, images
 from sklearn import metrics
-from support import assert_same_weights, classifier, noisy_classes, numpy
+from support import BACKEND, ROOT, assert_same_weights, classifier, noisy_classes, numpy, python
 
 import kerasreg
 
@@ -264,3 +264,9 @@ def test_mistakes_are_errors(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(ImportError, match="pip install optuna"):
         tune()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="MirroredStrategy is TensorFlow's")
+def test_models_built_under_a_strategy_are_used_outside_its_scope():
+    python("-m", "tuning.mirrored", cwd=ROOT / "tests")
