@@ -67,6 +67,7 @@ def select_features(
     fit_arguments["epochs"] = checks.integer("epochs", epochs)
     checks.optional_integer("batch_size", fit_arguments.get("batch_size"))
     stop = EarlyStopping(patience=patience, report=False)
+    stop._measures_advice = False
     columns = Columns.of(x, groups)
     max_features = checks.optional_integer("max_features", max_features)
     if max_features and max_features < columns.group_sizes.min():

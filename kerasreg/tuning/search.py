@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from kerasreg._core.scopes import preserved_generators
+from kerasreg.diagnosis.remedies import Remedy
 from kerasreg.techniques.target import NothingToRegularize
 from kerasreg.tuning.journal import REPEAT, Entry, Journal
 from kerasreg.tuning.plan import Plan, label
@@ -97,7 +98,7 @@ class Search:
             state = "unsuitable" if isinstance(error, NothingToRegularize) else "failed"
             return Trained(plan, state, reason=f"{type(error).__name__}: {error}")
 
-    def _record_advice(self, remedy: Any) -> None:
+    def _record_advice(self, remedy: Remedy) -> None:
         moves = {m.code: keras.saving.serialize_keras_object(m.layer()) for m in remedy.moves}
         advised = {**({"augmentation": list(moves)} if moves else {}), **remedy.arguments}
         self.journal.record_advice({"advised": advised, "moves": moves})

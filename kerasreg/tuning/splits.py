@@ -9,10 +9,9 @@ import keras
 import numpy as np
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import walk
 from kerasreg._core.batches import arrays_in, as_batch, is_text, map_arrays
-from kerasreg._core.compiled_loss import CompiledLoss
 from kerasreg._core.data import is_stream
+from kerasreg.callbacks.calibration import is_classifier
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +76,9 @@ def make_splits(
     # A splitter for dates may read a data frame's index.
     table = whole.x if hasattr(whole.x, "iloc") else rows
     labels = _labels(arrays.y)
-    splitter = _splitter(folds, labels, groups, _is_classifier(model), len(rows))
+    # The model is asked, because whole numbers as targets may as well be counts or prices.
+    has_classes = is_classifier(model) and np.ndim(labels) == 1
+    splitter = _splitter(folds, labels, groups, has_classes, len(rows))
     pairs = [_checked(pair, rows, groups) for pair in splitter.split(table, labels, groups)]
     if not pairs:
         raise ValueError("`folds` holds no folds. A generator can be read only once.")
@@ -104,15 +105,7 @@ def _labels(y: Any) -> np.ndarray | None:
     return labels.argmax(axis=1) if np.allclose(labels.sum(axis=1), 1) else labels
 
 
-def _is_classifier(model: keras.Model) -> bool:
-    """Asks the model, because whole numbers as targets may as well be counts or prices."""
-    if loss := CompiledLoss.if_known(model):
-        return loss.is_cross_entropy
-    activation = getattr(walk(model)[-1], "activation", None)
-    return activation in (keras.activations.softmax, keras.activations.sigmoid)
-
-
-def _splitter(folds: Any, labels: Any, groups: Any, is_classifier: bool, count: int) -> Any:
+def _splitter(folds: Any, labels: Any, groups: Any, has_classes: bool, count: int) -> Any:
     """What scikit-learn makes of `cv=folds`, except that a number of folds keeps groups whole."""
     selection = checks.import_extra("sklearn.model_selection", "tune")
     if isinstance(folds, numbers.Integral):
@@ -120,7 +113,6 @@ def _splitter(folds: Any, labels: Any, groups: Any, is_classifier: bool, count: 
             raise checks.invalid("folds", f"at most the number of examples, {count}", folds)
     elif isinstance(folds, str) or not (hasattr(folds, "split") or isinstance(folds, Iterable)):
         raise checks.invalid("folds", "a number, a splitter or pairs of indices", folds)
-    has_classes = is_classifier and np.ndim(labels) == 1
     splitter = selection.check_cv(folds, labels, classifier=has_classes)
     if groups is None or not isinstance(folds, numbers.Integral):
         return splitter

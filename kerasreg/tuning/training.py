@@ -12,6 +12,7 @@ from kerasreg._core.copying import strategy_scope
 from kerasreg._core.streaming import streamed
 from kerasreg.callbacks import EarlyStopping
 from kerasreg.callbacks.companions import companions
+from kerasreg.diagnosis.remedies import Remedy
 from kerasreg.tuning.plan import Plan
 from kerasreg.tuning.splits import Split, Splits
 
@@ -60,7 +61,10 @@ class Trainer:
         return model
 
     def train(
-        self, plan: Plan, on_advice: Callable[[Any], None] | None = None, **pruning_arguments: Any
+        self,
+        plan: Plan,
+        on_advice: Callable[[Remedy], None] | None = None,
+        **pruning_arguments: Any,
     ) -> Trained:
         """Trains a model on each split.
 
@@ -78,7 +82,9 @@ class Trainer:
             stopper._measures_advice = on_advice is not None and index == 0
             pruning = Pruning(stopper, self.sign, **({} if index else pruning_arguments))
             with strategy_scope(model), followed.training(model):
-                ran = self._fit(model, split, [stopper, pruning])
+                # The advice counts the rows of `fit`'s arrays, which a stream would hide.
+                may_stream = bool(plan.params) or index > 0
+                ran = self._fit(model, split, [stopper, pruning], may_stream)
             if on_advice and index == 0 and stopper.diagnosis and stopper.diagnosis._remedy:
                 on_advice(stopper.diagnosis._remedy)
             epochs += ran
@@ -89,12 +95,14 @@ class Trainer:
             scores.append(stopper.best)
         return Trained(plan, "complete", epochs, float(np.mean(scores)), models, hit_cap=hit_cap)
 
-    def _fit(self, model: keras.Model, split: Split, ours: list[Any]) -> int:
+    def _fit(self, model: keras.Model, split: Split, ours: list[Any], may_stream: bool) -> int:
         arguments = {
             **self.fit_arguments,
             **{"x": split.x, "y": split.y, "sample_weight": split.sample_weight, "verbose": 0},
             "callbacks": [*ours, *companions(self.fit_arguments.get("callbacks"))],
         }
+        if not may_stream:
+            return len(model.fit(**arguments).epoch)
         with streamed(model, arguments) as fast:
             return len(model.fit(**fast).epoch)
 

@@ -4,7 +4,6 @@ import concurrent.futures
 import copy
 import math
 import pickle
-import types
 
 import keras
 import numpy as np
@@ -15,6 +14,8 @@ from setups import compiled, dataset, images
 from support import ROOT, classifier, noisy_classes, numpy, python
 
 import kerasreg
+from kerasreg.diagnosis.remedies import Remedy
+from kerasreg.diagnosis.trials import Move
 from kerasreg.techniques.target import no_place
 from kerasreg.tuning.journal import Entry, Journal
 from kerasreg.tuning.plan import Plan
@@ -172,7 +173,7 @@ def with_advice(arguments, moves=()):
 
     def train(trainer, plan, on_advice=None, **_):
         if on_advice:
-            on_advice(types.SimpleNamespace(arguments=arguments, moves=moves))
+            on_advice(Remedy(arguments, moves))
         train.plans.append(plan)
         return by_formula(trainer, plan)
 
@@ -197,13 +198,7 @@ def test_the_advice_is_trial_two_as_it_stands_and_the_sampler_learns_from_it():
 @pytest.mark.slow
 @pytest.mark.parametrize("passed", [[], ["vertical"]])
 def test_only_augmentation_that_passed_is_searched_also_after_a_resume(passed, tmp_path):
-    moves = [
-        types.SimpleNamespace(
-            code=f"keras.layers.RandomFlip({mode!r})",
-            layer=lambda mode=mode: keras.layers.RandomFlip(mode),
-        )
-        for mode in passed
-    ]
+    moves = [Move("RandomFlip", (mode,)) for mode in passed]
     train = with_advice({"dropout": 0.2}, moves)
     options = {"validation_data": images(VAL), "storage": f"sqlite:///{tmp_path}/study.db"}
     for trials in (1, 14):
@@ -212,7 +207,7 @@ def test_only_augmentation_that_passed_is_searched_also_after_a_resume(passed, t
     assert {layer.mode for plan in layers for layer in plan} == set(passed)
     second = next(plan for plan in train.plans if plan.params)
     assert second.params["dropout"] == 0.2
-    assert ("augmentation=[keras.layers.RandomFlip('vertical')]" in second.code()) == bool(passed)
+    assert ('augmentation=[keras.layers.RandomFlip("vertical")]' in second.code()) == bool(passed)
 
 
 def test_augmentation_in_a_study_of_release_0_2_is_understood():

@@ -1,5 +1,6 @@
 import gc
 import sys
+import unittest.mock
 import warnings
 import weakref
 
@@ -9,11 +10,21 @@ import pandas as pd
 import pytest
 from keras import layers
 from scipy import sparse
-from setups import SETUPS, Subclassed, binary, compiled, dataset, images
+from setups import SETUPS, Subclassed, binary, compiled, dataset
 from sklearn import metrics
-from support import BACKEND, ROOT, assert_same_weights, classifier, noisy_classes, numpy, python
+from support import (
+    BACKEND,
+    ROOT,
+    assert_same_weights,
+    classifier,
+    noisy_classes,
+    normal,
+    numpy,
+    python,
+)
 
 import kerasreg
+from kerasreg.callbacks import early_stopping
 
 TRAIN, VAL = noisy_classes()
 FIT = {"batch_size": 60, "shuffle": False}
@@ -126,29 +137,51 @@ def test_a_subclassed_model_is_tuned_in_place():
 
 
 @pytest.mark.slow
-def test_images_are_augmented_and_mixed():
+def test_trial_two_is_what_the_report_advises_and_nothing_else_is_measured(monkeypatch):
+    options = {"validation_data": VAL, "epochs": 12, **FIT}
+    stop = kerasreg.callbacks.EarlyStopping(report=False)
+    classifier().fit(*TRAIN, callbacks=[stop], verbose=0, **options)
+    measure = unittest.mock.Mock(wraps=early_stopping.summarize_fit)
+    monkeypatch.setattr(early_stopping, "summarize_fit", measure)
+    result = tune(trials=3, **options)
+    assert result.trials[1]["params"] == stop.diagnosis._remedy.arguments
+    assert measure.call_count == 1
+
+
+@pytest.mark.slow
+def test_images_get_the_moves_that_keep_their_labels():
     def build():
-        stack = [
-            layers.Conv2D(4, 3, activation="relu"),
-            layers.Flatten(),
-            layers.Dense(3, "softmax"),
-        ]
+        stack = [layers.Conv2D(8, 3, padding="same"), layers.Flatten(), layers.Dense(2, "softmax")]
         return compiled(keras.Sequential([keras.Input((8, 8, 3)), *stack]))
 
-    class FailFirst(keras.callbacks.Callback):
-        """So that the second trial wins."""
+    def bright_above_or_below(rows, seed):
+        y = np.arange(rows) % 2
+        signal = np.outer(2 * y - 1, np.repeat([0.15, -0.15], 4))[:, :, None, None]
+        return (signal + normal(rows, 8, 8, 3, seed=seed)).astype("float32"), y
 
+    train, val = bright_above_or_below(120, 0), bright_above_or_below(400, 1)
+    result = tune(build, train, validation_data=val, trials=3)
+    moves = [move for trial in result.trials[1:] for move in trial["params"]["augmentation"]]
+    assert 'keras.layers.RandomFlip("horizontal")' in moves
+    assert not any("vertical" in move or "Rotation" in move for move in moves)
+    assert result.trials[2]["params"]["mixup"] == 0.4
+    assert "RandomFlip" in result.call
+    assert_call_reproduces(result, build, train, val)
+
+
+@pytest.mark.slow
+def test_the_search_goes_on_after_the_unchanged_model_diverges():
+    class FailFirst(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):
             if not hasattr(self, "has_run"):
                 self.model.set_weights([w * np.nan for w in self.model.get_weights()])
             self.has_run = True
 
-    train, val = images(TRAIN), images(VAL)
-    result = tune(build, train, validation_data=val, trials=2, callbacks=[FailFirst()])
+    def build():
+        return compiled(keras.Sequential([keras.Input((12,)), layers.Dense(3, "softmax")]))
+
+    result = tune(build, trials=2, callbacks=[FailFirst()])
     assert [trial["state"] for trial in result.trials] == ["diverged", "complete"]
-    assert "RandomFlip" in result.call and "mixup=0.4, cutmix=1.0" in result.call
-    assert len(kerasreg.regularize(build(), **result.params).layers) == 5
-    assert_call_reproduces(result, build, train, val)
 
 
 @pytest.mark.slow
