@@ -8,8 +8,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import os
-import shutil
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -201,32 +199,6 @@ def kept_on_failure(model: keras.Model) -> Iterator[None]:
             if is_lost(variable) and not value.is_deleted():
                 variable.assign(value)
         raise
-
-
-def check_backup(backup: keras.callbacks.BackupAndRestore) -> None:
-    """Raises unless `back_up_atomically` can work."""
-    for name in ("_weights_path", "_training_metadata_path"):
-        _require(backup, name, f"_prev{name}")
-
-
-def back_up_atomically(backup: keras.callbacks.BackupAndRestore, epoch: int, logs: Any) -> None:
-    """`backup.on_epoch_end`, which by itself leaves half a file when it is killed."""
-    check_backup(backup)
-    paths = backup._weights_path, backup._training_metadata_path
-    spares = backup._prev_weights_path, backup._prev_training_metadata_path
-    partials = [os.path.join(backup.backup_dir, f"partial.{os.path.basename(p)}") for p in paths]
-    keeps_spares, backup.double_checkpoint = backup.double_checkpoint, False
-    for path, spare, partial in zip(paths, spares, partials):
-        if keeps_spares and os.path.exists(path):
-            os.replace(shutil.copy(path, partial), spare)
-    backup._weights_path, backup._training_metadata_path = partials
-    try:
-        backup.on_epoch_end(epoch, logs)
-    finally:
-        backup._weights_path, backup._training_metadata_path = paths
-        backup.double_checkpoint = keeps_spares
-    for partial, path in zip(partials, paths):
-        os.replace(partial, path)
 
 
 # Calls and graphs

@@ -417,6 +417,19 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         return {name: value for name, value in vars(self).items() if name not in ours}
 
 
+def companions(callbacks: Sequence[Any] | None) -> list[Any]:
+    """A user's callbacks, for one of several `fit`s that each run under a stopper of ours.
+
+    Other stoppers are left out, as they would restore other weights than those that were scored.
+    """
+    return [
+        # `ReduceLROnPlateau` would carry its best score over from the last `fit`.
+        copy.copy(callback) if isinstance(callback, keras.callbacks.ReduceLROnPlateau) else callback
+        for callback in callbacks or []
+        if not isinstance(callback, keras.callbacks.EarlyStopping)
+    ]
+
+
 @contextlib.contextmanager
 def _never_fatal(task: str) -> Iterator[None]:
     """Turns an error into a warning, for work that is not worth a trained model."""

@@ -12,7 +12,7 @@ from kerasreg._core.copying import strategy_scope
 from kerasreg._core.scopes import preserved_generators
 from kerasreg._core.streaming import check_fit_arguments, streamed
 from kerasreg.callbacks import EarlyStopping
-from kerasreg.callbacks.companions import companions
+from kerasreg.callbacks.early_stopping import companions
 from kerasreg.sparse.columns import Columns
 from kerasreg.sparse.framing import framed
 from kerasreg.sparse.path import PenaltyPath, choose_size

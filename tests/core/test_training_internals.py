@@ -1,7 +1,6 @@
 """The private parts of Keras's training loop that `keras_internals.py` relies on."""
 
 import keras
-import numpy as np
 import pytest
 from setups import TRAIN, VAL, compiled, dataset, mlp
 from support import BACKEND, assert_same_weights
@@ -91,21 +90,3 @@ def test_kept_on_failure():
     with pytest.raises(ValueError, match="incompatible"), keras_internals.kept_on_failure(model):
         model.evaluate(VAL[0][:, :5], VAL[1], verbose=0)
     assert model.test_on_batch(*VAL) == before
-
-
-def test_back_up_atomically(tmp_path):
-    model, contents = compiled(mlp()), []
-    for name in ("stock", "atomic"):
-        backup = keras.callbacks.BackupAndRestore(tmp_path / name, double_checkpoint=True)
-        backup.set_model(model)
-        for epoch in range(2):
-            if name == "stock":
-                backup.on_epoch_end(epoch)
-            else:
-                keras_internals.back_up_atomically(backup, epoch, None)
-        files = sorted((tmp_path / name).iterdir())
-        contents.append([(f.name, f.read_text() if "json" in f.name else None) for f in files])
-    assert contents[0] == contents[1]
-    fresh = compiled(mlp())
-    fresh.load_weights(tmp_path / "atomic/latest.weights.h5")
-    np.testing.assert_array_equal(fresh.get_weights()[0], model.get_weights()[0])
