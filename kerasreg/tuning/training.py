@@ -11,12 +11,8 @@ import numpy as np
 from kerasreg._core.copying import strategy_scope
 from kerasreg._core.streaming import streamed
 from kerasreg.callbacks import EarlyStopping
-<<<<<<< ours
-from kerasreg.callbacks.companions import companions
-from kerasreg.diagnosis.remedies import Remedy
-=======
 from kerasreg.callbacks.early_stopping import companions
->>>>>>> theirs
+from kerasreg.diagnosis.remedies import Remedy
 from kerasreg.tuning.plan import Plan
 from kerasreg.tuning.splits import Split, Splits
 
