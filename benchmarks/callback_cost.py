@@ -195,6 +195,7 @@ if __name__ == "__main__":
             row(name, in_new_process("--frozen-peak", is_ours))
     elif arguments.slow_stream:
         header("Validation set, MB", "Keras's, s", "Ours, s")
+        slow_stream_seconds(False, 1)  # Starts the backend.
         for width in (100, 32_768):
             seconds = [slow_stream_seconds(is_ours, width) for is_ours in (False, True)]
             row(24 * 32 * 4 * width // 1024**2, *seconds)

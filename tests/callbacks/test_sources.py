@@ -70,6 +70,14 @@ def test_a_py_dataset_is_read_by_its_workers_and_in_order():
     np.testing.assert_array_equal(batch.x, VAL[0])
 
 
+@pytest.mark.slow
+def test_a_py_dataset_is_read_by_worker_processes():
+    data = Pages(VAL)
+    data.workers, data.use_multiprocessing = 2, True
+    (batch,) = Examples("data", data, ReadOptions()).batches(rows=128)
+    np.testing.assert_array_equal(batch.x, VAL[0])
+
+
 class Reconstructor(keras.Sequential):
     """Its steps take `x` alone, as those of keras.io's autoencoders do."""
 
