@@ -16,8 +16,9 @@ from kerasreg.diagnosis.trials import Move, Trials
 
 # A gap below this share of the validation loss leaves nothing for a remedy to win.
 SMALL_GAP = 0.08
-# Above this share, a table's network has capacity to spare for dropout.
+# Above this share, a table's network has capacity to spare.
 _WIDE_GAP = 0.25
+_MANY_ROWS = 4000
 # A penalty is changed only by this factor or more, as the gap is too noisy for a finer step.
 _STEP = 2.0
 # A deep model's kernels are mostly their random start, which a penalty removes at no cost.
@@ -104,7 +105,10 @@ def choose(facts: ModelFacts, measured: Measurements) -> Remedy | None:
     if measured.gap_share < SMALL_GAP or facts.ramp_end or facts.is_ensemble:
         return None
     if facts.suits_ensemble:
-        return Remedy(_ensemble(facts, measured))
+        # Members share one network's capacity, and many rows may need all of it.
+        has_few_rows = (measured.training_examples or np.inf) <= _MANY_ROWS
+        can_share = has_few_rows or measured.gap_share > _WIDE_GAP
+        return Remedy(_ensemble(facts, measured)) if can_share else None
     if measured.trials.moves:
         return Remedy(_beside_moves(facts, measured), measured.trials.moves)
     if measured.classifies and facts.reads_text:

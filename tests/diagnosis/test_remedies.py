@@ -98,8 +98,9 @@ def test_a_small_gap_and_many_rows_get_a_light_hand():
     table = ModelFacts(suits_ensemble=True)
     assert remedies.choose(table, measured(0.05)) is None
     assert remedies.choose(table, measured(0.5)).arguments["dropout"] == 0.1
-    light = remedies.choose(table, measured(0.15, training_examples=10_000)).arguments
-    assert light == {"ensemble": 16, "feature_penalty": 1e-4}
+    light = remedies.choose(table, measured(0.15, training_examples=4000)).arguments
+    assert light == {"ensemble": 16, "feature_penalty": 2.5e-4}
+    assert remedies.choose(table, measured(0.15, training_examples=10_000)) is None
     exact = measured(0.005, val_loss=0.01, classifies=False)
     assert "dropout" not in remedies.choose(table, exact).arguments
 
