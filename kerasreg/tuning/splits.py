@@ -77,7 +77,7 @@ def make_splits(
     table = whole.x if hasattr(whole.x, "iloc") else rows
     labels = _labels(arrays.y)
     # The model is asked, because whole numbers as targets may as well be counts or prices.
-    has_classes = is_classifier(model) and np.ndim(labels) == 1
+    has_classes = is_classifier(model) and labels is not None and labels.ndim == 1
     splitter = _splitter(folds, labels, groups, has_classes, len(rows))
     pairs = [_checked(pair, rows, groups) for pair in splitter.split(table, labels, groups)]
     if not pairs:

@@ -76,7 +76,8 @@ def _named_arrays(batch: Batch) -> Iterator[tuple[str, Any]]:
             yield from ((name, array) for array in arrays_in(part))
 
 
-def _first_missing(array: Any) -> tuple[int, ...]:
+def _first_missing(array: Any) -> tuple[Any, ...]:
+    """The indices of the first value that is not finite."""
     if not hasattr(array, "tocoo"):
         return np.unravel_index(np.argmin(np.isfinite(array)), array.shape)
     entries = array.tocoo()

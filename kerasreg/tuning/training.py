@@ -16,9 +16,9 @@ from kerasreg.diagnosis.remedies import Remedy
 from kerasreg.tuning.plan import Plan
 from kerasreg.tuning.splits import Split, Splits
 
-_WARM_UP_EPOCHS = 8
+_WARM_UP_EPOCHS = 5
 # A trial is credited with keeping its pace of the last few epochs for twice as many more.
-_PACE_EPOCHS = 4
+_PACE_EPOCHS = 2
 _CREDIT = 2
 
 

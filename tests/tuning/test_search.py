@@ -266,7 +266,7 @@ def test_only_a_trial_without_prospects_is_hopeless():
     stuck, catching_up = [0.8] * 8, [2.0 - 0.15 * epoch for epoch in range(8)]
     assert is_hopeless(stuck, [leader, short])
     assert not is_hopeless(stuck, [leader, [0.85]])
-    assert not is_hopeless(stuck[:7], [leader])
+    assert not is_hopeless(stuck[:4], [leader])
     assert not is_hopeless(catching_up, [leader, short])
 
 
@@ -279,7 +279,7 @@ def test_a_hopeless_trial_is_pruned():
     study.enqueue_trial({**study.trials[0].params, **too_strong})
     result = kerasreg.tune(classifier, *TRAIN, trials=2, **options)
     assert states(result) == ["complete", "pruned"]
-    assert 8 <= result.trials[1]["epochs"] < 12
+    assert 5 <= result.trials[1]["epochs"] < 12
 
 
 @pytest.mark.slow
