@@ -1,62 +1,56 @@
-"""An overfitting model, its diagnosis, and the regularised model beside it.
+"""Change one line, read the report, paste its advice, and see the gain.
 
-Clean digits barely overfit, so 20% of the training and validation labels are redrawn at random.
-The test labels are the true ones.
+The task is a regression from 500 rows, in which only 5 of the 20 columns matter.
 """
 
 import pathlib
 import tempfile
 
 import keras
-import numpy as np
-from sklearn.datasets import load_digits
+from sklearn.datasets import make_friedman1
 
 import kerasreg
 
-rng = np.random.default_rng(0)
-images, labels = load_digits(return_X_y=True)
-order = rng.permutation(len(images))
-x, y = (images[order] / 16).astype("float32"), labels[order]
-y[:1000] = np.where(rng.random(1000) < 0.2, rng.integers(0, 10, 1000), y[:1000])
-train, val, test = (x[:600], y[:600]), (x[600:1000], y[600:1000]), (x[1000:], y[1000:])
+x, y = make_friedman1(3000, n_features=20, noise=1.0, random_state=0)
+x, y = (x - x[:500].mean(axis=0)) / x[:500].std(axis=0), (y - y[:500].mean()) / y[:500].std()
+train, val, test = (x[:500], y[:500]), (x[500:750], y[500:750]), (x[750:], y[750:])
+results = []
 
 
-def build(*hidden: keras.Layer) -> keras.Model:
-    model = keras.Sequential([keras.Input((64,)), *hidden, keras.layers.Dense(10, "softmax")])
-    model.compile(
-        keras.optimizers.Adam(5e-3), "sparse_categorical_crossentropy", metrics=["accuracy"]
-    )
+def build_model() -> keras.Model:
+    keras.utils.set_random_seed(0)
+    hidden = [keras.layers.Dense(64, "relu"), keras.layers.Dense(64, "relu")]
+    model = keras.Sequential([keras.Input((20,)), *hidden, keras.layers.Dense(1)])
+    model.compile("adam", "mse", metrics=["mae"])
     return model
 
 
-def report(name: str, model: keras.Model) -> None:
-    probabilities = model.predict(test[0], verbose=0)
-    error = np.mean(probabilities.argmax(axis=1) != test[1])
-    loss = -np.log(probabilities[np.arange(len(test[1])), test[1]].clip(1e-7)).mean()
-    print(f"{name:<12} test error {error:5.1%}, log-loss {loss:.3f}")
+def score(name: str, model: keras.Model) -> None:
+    errors = model.predict(test[0], batch_size=1000, verbose=0)[:, 0] - test[1]
+    results.append(f"{name:<20} test loss {(errors**2).mean():.3f}")
+
+
+def train_and_score(name: str, model: keras.Model, stop: keras.callbacks.Callback) -> None:
+    model.fit(*train, validation_data=val, epochs=100, verbose=0, callbacks=[stop])
+    score(name, model)
 
 
 print(__doc__)
-keras.utils.set_random_seed(0)
-print("A plain network, 60 epochs")
-plain = build(keras.layers.Dense(256, "relu"), keras.layers.Dense(256, "relu"))
-print(kerasreg.diagnose(plain.fit(*train, validation_data=val, epochs=60, verbose=0)))
+stop = keras.callbacks.EarlyStopping(patience=10, restore_best_weights=True)
+train_and_score("Keras's callback", build_model(), stop)
 
-print("\nThe same network with DropConnect, dropout, a penalty and early stopping")
-penalty = kerasreg.regularizers.ElasticNet(1e-4, l1_ratio=0.5)
-regularised = build(
-    kerasreg.layers.DropConnectDense(256, 0.3, activation="relu", kernel_regularizer=penalty),
-    kerasreg.layers.VanillaDropout(0.2),
-    kerasreg.layers.DropConnectDense(256, 0.3, activation="relu", kernel_regularizer=penalty),
-)
+# Change one line. The callback prints a report when `fit` ends.
 stop = kerasreg.callbacks.EarlyStopping()
-regularised.fit(*train, validation_data=val, epochs=60, verbose=0, callbacks=[stop])
+train_and_score("kerasreg's callback", build_model(), stop)
+
+# Paste the call from the report's "Next" line.
+advised = kerasreg.regularize(
+    build_model(), ensemble=16, dropout=0.1, feature_penalty=0.002, learning_rate=0.003
+)
+train_and_score("with its advice", advised, kerasreg.callbacks.EarlyStopping(report=False))
 
 with tempfile.TemporaryDirectory() as folder:
-    path = pathlib.Path(folder) / "digits.keras"
-    regularised.save(path)
-    reloaded = keras.saving.load_model(path)
-print()
-report("plain", plain)
-report("regularised", regularised)
-report("reloaded", reloaded)
+    path = pathlib.Path(folder) / "model.keras"
+    advised.save(path)
+    score("saved and loaded", keras.saving.load_model(path))
+print("", *results, sep="\n")
