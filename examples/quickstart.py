@@ -11,7 +11,7 @@ from sklearn.datasets import make_friedman1
 
 import kerasreg
 
-x, y = make_friedman1(3000, n_features=20, noise=1.0, random_state=0)
+x, y = make_friedman1(3000, n_features=20, noise=2.0, random_state=0)
 x, y = (x - x[:500].mean(axis=0)) / x[:500].std(axis=0), (y - y[:500].mean()) / y[:500].std()
 train, val, test = (x[:500], y[:500]), (x[500:750], y[500:750]), (x[750:], y[750:])
 results = []
@@ -26,7 +26,7 @@ def build_model() -> keras.Model:
 
 
 def score(name: str, model: keras.Model) -> None:
-    errors = model.predict(test[0], batch_size=1000, verbose=0)[:, 0] - test[1]
+    errors = keras.ops.convert_to_numpy(model(test[0]))[:, 0] - test[1]
     results.append(f"{name:<20} test loss {(errors**2).mean():.3f}")
 
 

@@ -30,9 +30,13 @@ from kerasreg.callbacks import EarlyStopping
 from kerasreg.surgery.ensemble.averaging import average
 
 
+# One for the process: two would give their collective operations the same keys.
+STRATEGY = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if ENGINE == "mirrored" else None
+
+
 def engine_scope():
-    if ENGINE == "mirrored":
-        return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
+    if STRATEGY:
+        return STRATEGY.scope()
     if ENGINE == "model":
         mesh = keras.distribution.DeviceMesh((1, 2), ("batch", "model"))
         layouts = keras.distribution.LayoutMap(mesh)

@@ -33,11 +33,10 @@ def figures(pattern, output):
 
 
 def test_quickstart(run):
-    output = run("quickstart", noise_of("regularised.layers[0]"))
-    plain, regularised, reloaded = figures("test error", output)
-    assert "Diagnosis: overfitting" in output
-    assert reloaded == regularised < plain / 1.5
-    assert figures("noise", output)[-1] > 0.01
+    output = run("quickstart")
+    by_keras, ours, advised, reloaded = figures("test loss", output)
+    assert "`kerasreg.regularize(build_model(), ensemble=16, dropout=0.1, feature_penalty=" in output
+    assert reloaded == advised < min(by_keras, ours) / 1.3
 
 
 def test_weight_dropped_lstm(run):

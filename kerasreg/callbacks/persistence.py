@@ -22,8 +22,8 @@ from kerasreg._core.keras_internals import (
     listed_callbacks,
     relist_callbacks,
 )
-from kerasreg.callbacks.averaging import RunningAverage
 from kerasreg.callbacks.record import Candidate, Contest, RunRecord
+from kerasreg.callbacks.weight_averages import RunningAverage
 from kerasreg.callbacks.weights import Weights, is_frozen
 
 _PARTIAL_PREFIX = "kerasreg-partial-"

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasreg.callbacks.averaging import RunningAverage
+from kerasreg.callbacks.weight_averages import RunningAverage
 from kerasreg.callbacks.weights import Weights
 from kerasreg.diagnosis.curves import Curves, loss_keys, read_curves
 

@@ -14,7 +14,6 @@ import keras
 from kerasreg._core.isolation import generators_in, rewound
 from kerasreg._core.keras_internals import running_fit_arguments
 from kerasreg._core.scopes import preserved_generators
-from kerasreg.callbacks.averaging import Averager, uses_ema
 from kerasreg.callbacks.calibration import is_classifier
 from kerasreg.callbacks.evaluation import Evaluation
 from kerasreg.callbacks.fallbacks import Fallbacks, Feature, brief
@@ -23,6 +22,7 @@ from kerasreg.callbacks.persistence import Checkpoint, Recovery, StepState
 from kerasreg.callbacks.record import Candidate, Outcome, RunRecord, numbers_in
 from kerasreg.callbacks.sources import Given, TrainingData, find_sources
 from kerasreg.callbacks.stopping import Stopping
+from kerasreg.callbacks.weight_averages import Averager, uses_ema
 from kerasreg.callbacks.weights import Weights, copy_weights, put_weights
 from kerasreg.layers._parts.kinds import ramping_layers
 

@@ -14,7 +14,7 @@ from kerasreg.layers._parts.prior_layer import PriorLayer
 from kerasreg.layers._parts.random_layer import RandomLayer
 from kerasreg.layers._parts.wrapper import Wrapper
 
-# The authors' code has 2/3 for convolutions, which did no better in the benchmark.
+# The paper's value. The authors' code has 2/3 for convolutions.
 _TEMPERATURE = 0.1
 
 

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from kerasreg.callbacks.averaging import Averager, RunningAverage
+from kerasreg.callbacks.weight_averages import Averager, RunningAverage
 
 
 @pytest.mark.parametrize("best", [2, 4, 7, 10])
