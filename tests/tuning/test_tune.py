@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import sys
 import unittest.mock
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from keras import layers
-from scipy import sparse
+from scipy import sparse, special
 from setups import SETUPS, Subclassed, binary, compiled, dataset
 from sklearn import metrics
 from support import (
@@ -25,6 +26,7 @@ from support import (
 
 import kerasreg
 from kerasreg.callbacks import early_stopping
+from kerasreg.tuning.training import Trainer
 
 TRAIN, VAL = noisy_classes()
 FIT = {"batch_size": 60, "shuffle": False}
@@ -149,7 +151,7 @@ def test_trial_two_is_what_the_report_advises_and_nothing_else_is_measured(monke
 
 
 @pytest.mark.slow
-def test_images_get_the_moves_that_keep_their_labels():
+def test_images_get_the_moves_that_keep_their_labels(monkeypatch):
     def build():
         stack = [layers.Conv2D(8, 3, padding="same"), layers.Flatten(), layers.Dense(2, "softmax")]
         return compiled(keras.Sequential([keras.Input((8, 8, 3)), *stack]))
@@ -159,6 +161,12 @@ def test_images_get_the_moves_that_keep_their_labels():
         signal = np.outer(2 * y - 1, np.repeat([0.15, -0.15], 4))[:, :, None, None]
         return (signal + normal(rows, 8, 8, 3, seed=seed)).astype("float32"), y
 
+    def with_handicap(trainer, plan, train=Trainer.train, **options):
+        """So that an augmented trial wins, though it has only three epochs."""
+        trained = train(trainer, plan, **options)
+        return trained if plan.params else dataclasses.replace(trained, score=9.0)
+
+    monkeypatch.setattr(Trainer, "train", with_handicap)
     train, val = bright_above_or_below(120, 0), bright_above_or_below(400, 1)
     result = tune(build, train, validation_data=val, trials=3)
     moves = [move for trial in result.trials[1:] for move in trial["params"]["augmentation"]]
@@ -235,6 +243,8 @@ def test_real_setups(build):
     predictions = [keras.tree.flatten(m.predict(setup.val[0], verbose=0)) for m in result.models]
     averaged = keras.tree.flatten(result.ensemble.predict(setup.val[0], verbose=0))
     for actual, *parts in zip(averaged, *predictions):
+        if getattr(result.model.loss, "from_logits", False):  # Probabilities are averaged.
+            actual, parts = special.softmax(actual, axis=-1), special.softmax(parts, axis=-1)
         np.testing.assert_allclose(actual, np.mean(parts, axis=0), atol=setup.noise)
 
 
