@@ -35,7 +35,9 @@ def figures(pattern, output):
 def test_quickstart(run):
     output = run("quickstart")
     by_keras, ours, advised, reloaded = figures("test loss", output)
-    assert "`kerasreg.regularize(build_model(), ensemble=16, dropout=0.1, feature_penalty=" in output
+    assert (
+        "`kerasreg.regularize(build_model(), ensemble=16, dropout=0.1, feature_penalty=" in output
+    )
     assert reloaded == advised < min(by_keras, ours) / 1.3
 
 
