@@ -45,7 +45,7 @@ train_and_score("kerasreg's callback", build_model(), stop)
 
 # Paste the call from the report's "Next" line.
 advised = kerasreg.regularize(
-    build_model(), ensemble=16, dropout=0.1, feature_penalty=0.002, learning_rate=0.003
+    build_model(), ensemble=16, dropout=0.1, feature_penalty=0.0018, learning_rate=0.003
 )
 train_and_score("with its advice", advised, kerasreg.callbacks.EarlyStopping(report=False))
 
