@@ -29,7 +29,6 @@ import kerasreg
 from kerasreg.callbacks import EarlyStopping
 from kerasreg.surgery.ensemble.averaging import average
 
-
 # One for the process: two would give their collective operations the same keys.
 STRATEGY = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if ENGINE == "mirrored" else None
 

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import statistics
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -69,18 +67,12 @@ class Supervisor:
             self._averager = Averager(model, sources.train, sources.validation)
         self._ramping = ramping_layers(model) if isinstance(model, keras.Model) else []
         self._step_state = StepState()
-        self._epoch_start, self._epoch_seconds = time.perf_counter(), list[float]()
         # What Keras's validation of this epoch found, and on which weights if not the last.
         self._validated_logs: Mapping[str, Any] | None = None
         self._validated_weights: Weights | None = None
         self.has_begun = False
         # Whether a resumed run had decided to stop before it crashed.
         self.was_stopped = False
-
-    @property
-    def epoch_seconds(self) -> float:
-        """The median time that Keras took to train and validate an epoch."""
-        return statistics.median_low(self._epoch_seconds or [0.0])
 
     # The start of `fit`
 
@@ -195,7 +187,6 @@ class Supervisor:
     def begin_epoch(self) -> None:
         self._validated_logs = self._validated_weights = None
         self._step_state = StepState(self.model)
-        self._epoch_start = time.perf_counter()
 
     def begin_validation(self) -> None:
         # `SwapEMAWeights` validates other weights than those the epoch ends with.
@@ -215,7 +206,6 @@ class Supervisor:
     ) -> None:
         """Scores the epoch, adds our keys to `logs`, and sets the record's `stop_reason`."""
         record = self.record
-        self._epoch_seconds.append(time.perf_counter() - self._epoch_start)
         if any(layer.is_ramping for layer in self._ramping):
             record.ramp_end = epoch + 1
         scored = self._candidates(epoch, logs, is_last or stopping.may_run_out(record))
