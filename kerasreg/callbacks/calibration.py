@@ -179,11 +179,11 @@ class CallTrace:
         return [layer for layer in calls if id(layer) in inside]
 
 
-def is_classifier(model: keras.Model) -> bool:
-    """Whether a user could expect calibration, and so wants to know why there was none."""
-    losses = leaves(getattr(model, "loss", None))
-    names = " ".join(str(getattr(loss, "name", getattr(loss, "__name__", loss))) for loss in losses)
-    if re.search(r"entropy|\bce\b|hinge|focal|dice|tversky", names.lower()):
+def is_classifier(model: keras.Model, of: Callable[[Any], bool] = any) -> bool:
+    """Whether `any`, or `all`, of the model's losses are a classifier's."""
+    losses = [loss for loss in leaves(getattr(model, "loss", None)) if loss is not None]
+    names = [str(getattr(loss, "name", getattr(loss, "__name__", loss))).lower() for loss in losses]
+    if names and of(re.search(r"entropy|\bce\b|hinge|focal|dice|tversky", name) for name in names):
         return True
     is_custom = any(callable(loss) and not hasattr(loss, "reduction") for loss in losses)
     return is_custom and _squashes(walk(model)[-1])

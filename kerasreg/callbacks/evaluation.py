@@ -81,6 +81,8 @@ class Evaluation:
         self._validation_scorer: Scorer | None = None
         self._train_scorer: Scorer | None = None
         self._trial_scorer: Scorer | None = None
+        # The names of the outputs' own losses in `evaluate`'s logs, if there are several.
+        self._output_keys: list[str] = []
         # The monitored value's name in `evaluate`'s logs, if it is among them.
         self._key: str | None = None
         # A variational model's validation loss is meaningless without its KL term.
@@ -167,16 +169,19 @@ class Evaluation:
         entries = self._gap_entries({"val_data_loss": val_loss}) if self._logs_gap else {}
         return val_loss, entries.get("train_data_loss")
 
-    def loss_on(self, examples: Examples) -> float:
-        """The `val_data_loss` of other examples, which have been preprocessed."""
+    def losses_on(self, examples: Examples) -> np.ndarray:
+        """Each output's loss on other examples, which have been preprocessed."""
         if self._trial_scorer is None:
-            scorer = self._scorer()
-            if isinstance(scorer, FeatureScorer):  # It has only its own examples' features.
-                options = dataclasses.replace(self._options, head=None, with_metrics=False)
-                scorer = self._scorer_classes[1](self.model, self._examples, options)
+            scorer, by_output = self._scorer(), bool(self._output_keys)
+            # A `FeatureScorer` has only its own examples' features.
+            if isinstance(scorer, FeatureScorer) or by_output:
+                options = dataclasses.replace(self._options, head=None, with_metrics=by_output)
+                scorer_class = next(c for c in self._scorer_classes if c is not FeatureScorer)
+                scorer = scorer_class(self.model, self._examples, options)
             self._trial_scorer = scorer.copy()
         self._trial_scorer.examples = examples
-        return self._trial_scorer.score().comparable
+        score = self._trial_scorer.score()
+        return np.array([score.logs[key] for key in self._output_keys] or [score.comparable])
 
     def keras_logs(self) -> dict[str, Any]:
         """What `evaluate` returns for the validation data."""
@@ -287,6 +292,7 @@ class Evaluation:
                 reason = "the monitored value cannot be scored on validation data"
                 self._fallbacks.skip(reason, Feature.AVERAGING, Feature.CALIBRATION)
         head, shapes = self._trace()
+        self._output_keys = [key for key in keras_logs if key.endswith("_loss")]
         logs_metrics = len(keras_logs) > 1 and not sources.fit_validates
         self._options = dataclasses.replace(
             self._options,

@@ -28,6 +28,10 @@ _SUSPECT_TEMPERATURE = 25.0
 _FEWEST_TRIAL_IMAGES, _MOST_TRIAL_IMAGES = 64, 512
 _EXAMPLES_OF_A_STREAM = 512
 _METRICS_SHOWN = 2
+_NOT_AS_LOGGED = (
+    "The evidence and the gap are in the logs' `val_data_loss` and `train_data_loss`, which have "
+    "any class weights and no penalties."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +77,7 @@ def summarize_fit(supervisor: Supervisor, outcome: Outcome, monitor: str) -> Fit
     if evaluation is None or evaluation.method is None or not supervisor.record.best.is_scored:
         return summary
     val_loss, train_loss = evaluation.losses()
-    gain = _describe_gain(supervisor, outcome, monitor, val_loss)
+    gain = _describe_gain(supervisor, summary, outcome, monitor, val_loss)
     measured = None
     if train_loss is not None:
         measured = _measure(supervisor, evaluation, facts, outcome, train_loss, val_loss)
@@ -120,7 +124,7 @@ def _measure(
         evaluation.constant_loss,
         outcome.penalty,
         training_examples=training.size or in_batches,
-        classifies=is_classifier(supervisor.model),
+        regresses=not is_classifier(supervisor.model, all),
         sizes=KernelSizes.of(supervisor.model),
     )
     has_images = any(map(is_image, arrays_in(validation.first.x)))
@@ -144,9 +148,9 @@ def _try_moves(
         sample = sample._replace(sample_weight=None)
     options = ReadOptions(validation.batch_sizes[0], class_weight=validation.options.class_weight)
 
-    def loss_after(change: Callable[[np.ndarray], np.ndarray]) -> float:
+    def loss_after(change: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         x = map_arrays(lambda array: change(array) if is_image(array) else array, sample.x)
-        return evaluation.loss_on(Examples("trial", sample._replace(x=x), options))
+        return evaluation.losses_on(Examples("trial", sample._replace(x=x), options))
 
     inputs, constant = arrays_in(sample.x), measured.constant_loss
     return trials.try_moves(
@@ -154,12 +158,12 @@ def _try_moves(
         next(filter(is_image, inputs)).shape,
         gain=None if constant is None else constant - measured.val_loss,
         present={type(layer).__name__ for layer in walk(evaluation.model)},
-        may_mix=measured.classifies and len(inputs) == 1 and not facts.has_frozen_kernels,
+        may_mix=not measured.regresses and len(inputs) == 1 and not facts.has_frozen_kernels,
     )
 
 
 def _describe_gain(
-    supervisor: Supervisor, outcome: Outcome, monitor: str, loss: float
+    supervisor: Supervisor, summary: FitSummary, outcome: Outcome, monitor: str, loss: float
 ) -> str | None:
     """Sets the weights that Keras's callback would have restored beside ours."""
     best, choice = supervisor.record.best, supervisor.logs_of_keras_choice()
@@ -170,14 +174,19 @@ def _describe_gain(
         return None
     if epoch == best.epoch and not best.averaged and outcome.temperature == 1:
         return "none: Keras's EarlyStopping would have restored the same weights"
-    # Penalties and weights set the two apart, and only the second compares across epochs.
-    is_plain = np.isclose(theirs.get("val_loss", np.nan), theirs["val_data_loss"], rtol=1e-3)
-    pairs = [("val_loss" if is_plain else "val_data_loss", theirs["val_data_loss"], loss)]
+    # Sample and class weights scale the restored model's score, and not `val_data_loss`.
+    is_score = monitor in LOSS_MONITORS and loss and not supervisor.record.ramp_end
+    scale = outcome.score / loss if is_score else 1.0
+    name = _loss_name(summary, "val_loss") + (" without penalties" if outcome.penalty else "")
+    pairs = [(name, scale * theirs["val_data_loss"], scale * loss)]
     metrics = [key for key in theirs if key.startswith("val_") and not key.endswith("loss")]
     ours = supervisor.logs_of(outcome) if metrics else {}
     for key in sorted(metrics, key=lambda key: key != monitor)[:_METRICS_SHOWN]:
         pairs += [(key, theirs[key], ours[key])] if key in ours else []
-    changes = ", ".join(f"{key} from {old:.4g} to {new:.4g}" for key, old, new in pairs)
+    changes = ", ".join(
+        f"{key} still {new:.4g}" if old == new else f"{key} from {old:.4g} to {new:.4g}"
+        for key, old, new in pairs
+    )
     return f"{changes}, against epoch {epoch + 1}, which Keras's EarlyStopping would have restored"
 
 
@@ -201,8 +210,11 @@ def diagnose_run(
     has_run_out = patience is not None and all(c.wait >= patience for c in record.contests)
     if has_run_out and record.by_logs.wait > record.by_score.wait and record.method:
         stop_reason += ", counted from its best after averaging or calibration"
+    curves, has_penalty = record.curves(), any(logs.get("penalty") for logs in record.logs)
+    if curves.like_for_like and (summary.has_class_weights or has_penalty):
+        notes = [*notes, _NOT_AS_LOGGED]
     return build_diagnosis(
-        record.curves(),
+        curves,
         dataclasses.replace(facts, ramp_end=record.ramp_end),
         best_epoch=None if record.best.weights is None else record.best.epoch,
         stop_reason=stop_reason,
@@ -229,19 +241,23 @@ def _describe_restored(
 ) -> str:
     best, logged = record.best, record.by_logs.best
     if not best.is_scored:
-        return "the starting weights, as no epoch had a finite score"
+        return "the starting weights, as no epoch had a finite score and finite weights"
     parts = ["the starting weights" if best.epoch < 0 else f"epoch {best.epoch + 1}"]
     parts.append("averaged" if best.averaged else "not averaged")
     if outcome.temperature != 1:
         parts.append(f"temperature {outcome.temperature:.3g}")
     is_loss = monitor in LOSS_MONITORS
-    name = f"class-weighted {monitor}" if is_loss and summary.has_class_weights else monitor
+    name = _loss_name(summary, monitor) if is_loss else monitor
     text = f"{', '.join(parts)}; {name} {outcome.score:.5g}"
     if is_loss and outcome.penalty:
         text += f" plus penalty {outcome.penalty:.5g}"
     if logged.is_scored and 0 <= logged.epoch != best.epoch:
         text += f" (as logged, it was best at epoch {logged.epoch + 1})"
     return text
+
+
+def _loss_name(summary: FitSummary, key: str) -> str:
+    return f"class-weighted {key}" if summary.has_class_weights else key
 
 
 def _outcome_notes(outcome: Outcome) -> list[str]:

@@ -80,7 +80,7 @@ def advise(
             return Advice(causes)
         remedy = Remedy({}, moves)
         return Advice([*causes, _remedy_step(remedy, curves, facts, measured)], remedy)
-    difference = _gap_from_the_start(curves, finding.verdict)
+    difference = _gap_from_the_start(curves, finding.verdict, constant_loss)
     if difference:
         return Advice([*causes, difference])
     advice = _for_the_verdict(finding, curves, facts, found)
@@ -93,16 +93,16 @@ def _shown(faults: DataFaults, verdict: Verdict, curves: Curves, constant: float
     val, train = (np.empty(0) if curve is None else curve for curve in (curves.val, curves.train))
     has_both = len(val) > 0 and len(train) > 0
     exploded = has_both and not val.min() < _FAR_OFF * min(constant, train[0])
-    began_apart = has_both and val[0] - train[0] > 0.1 * abs(val[0])
+    parted_early = has_both and (val - train > 0.1 * np.abs(val))[:3].any()
     return DataFaults(
         faults.not_finite,
         faults.wild_scale if began_far_off or verdict in _LEARNS_BADLY else None,
         faults.constant_column if exploded else None,
-        faults.other_labels if began_apart else None,
+        faults.other_labels if parted_early else None,
     )
 
 
-def _gap_from_the_start(curves: Curves, verdict: Verdict) -> str | None:
+def _gap_from_the_start(curves: Curves, verdict: Verdict, constant: float | None) -> str | None:
     """A model cannot have memorised its data in the first epochs as well as in the last."""
     if curves.train is None or curves.val is None or verdict is Verdict.DIVERGED:
         return None
@@ -112,6 +112,8 @@ def _gap_from_the_start(curves: Curves, verdict: Verdict) -> str | None:
         return None
     if curves.train_logged is not None and not curves.train_logged[0]:
         return None
+    if curves.val[0] < (constant or 0):
+        return None  # It already beats a constant, so it may have been trained before.
     gaps, sizes = curves.val - curves.train, np.abs(curves.val)
     # A sample's loss can be a third off by chance. The mean over a whole epoch cannot.
     first = max(curves.train[0], curves.first_train or -math.inf)
@@ -120,8 +122,8 @@ def _gap_from_the_start(curves: Curves, verdict: Verdict) -> str | None:
         return None
     losses = f"{curves.val[0]:.3g} against {first:.3g}"
     return (
-        f"The two sets may differ: the gap is there from the first epoch, {losses}. Check that "
-        "they come from one source, and are prepared alike."
+        f"The two sets may differ: the gap is there from the first epoch, {losses}. Unless the "
+        "model was trained before, check that they come from one source, and are prepared alike."
     )
 
 
@@ -144,15 +146,11 @@ def _for_the_verdict(
     advice = _measured_advice(curves, facts, measured) if measured else Advice([])
     if advice.steps:
         return advice
+    if patience is not None and (verdict is Verdict.STILL_IMPROVING or finding.wants_epochs):
+        callback = f"kerasreg.callbacks.EarlyStopping(patience={max(2 * patience, 10)})"
+        return Advice([f"Patience ran out before the curves settled. Wait longer: `{callback}`."])
     if finding.remedy:
         return Advice([finding.remedy])
-    if verdict is Verdict.STILL_IMPROVING:
-        return Advice(
-            [
-                "Patience ran out while validation loss was still falling on the whole. "
-                f"Wait longer: `kerasreg.callbacks.EarlyStopping(patience={2 * (patience or 5)})`."
-            ]
-        )
     if verdict is Verdict.GOOD_FIT:
         return Advice([_NOTHING])
     return Advice([_why_no_remedy(facts, measured) if found else _FOR_A_HISTORY[verdict]])
@@ -173,7 +171,7 @@ def _measured_advice(curves: Curves, facts: ModelFacts, measured: Measurements) 
     remedy = choose(facts, measured)
     steps = [_remedy_step(remedy, curves, facts, measured)] if remedy else []
     flips = [trial.ratio for trial in measured.trials.made if "flips" in trial.name]
-    has_places = not measured.classifies and min(flips, default=0) > _MOVES_TARGETS
+    has_places = measured.regresses and max(flips, default=0) > _MOVES_TARGETS
     if (facts.returns_pictures or has_places) and measured.gap_share >= remedies.SMALL_GAP:
         steps.append(
             "The targets move with the image. Flip and shift both together, in the input pipeline."
@@ -189,7 +187,8 @@ def _remedy_step(remedy: Remedy, curves: Curves, facts: ModelFacts, measured: Me
         action = f"Change the recipe. {action}"
     slowdown = remedy.slowdown if facts.recipe is None or remedy.moves else 2
     epochs = 10 * math.ceil(slowdown * _epochs_run(curves) / 10)
-    return f"{action} `{remedy.code}` Allow about {epochs} epochs. {measured.trials}".strip()
+    gap = f"Training loss is {measured.gap_share:.0%} below validation loss."
+    return f"{action} `{remedy.code}` Allow about {epochs} epochs. {gap} {measured.trials}".strip()
 
 
 def _why_no_remedy(facts: ModelFacts, measured: Measurements | None) -> str:

@@ -167,11 +167,14 @@ def _training_leaks(model: keras.Model, parts: list[keras.Layer], inputs: Any) -
     silenced = [p for p in noisy if id(p) in leaked]
     if silenced:
         names = [p.name for p in silenced]
-        cure = "Remove it; `trainable = False` is enough to freeze a base's BatchNormalization."
+        cure = (
+            "Remove it, as `trainable = False` is enough for a frozen base. When you unfreeze the "
+            "base, leave its BatchNormalization layers frozen."
+        )
         if any(id(norm) in meant for norm in norms):
             rate = max((rate for p in silenced for rate in dropout_rates(p).values()), default=0.2)
             cure = (
-                "The base's BatchNormalization needs it, so keep it, and train "
+                "The base's BatchNormalization needs it, so keep it, and train this very model "
                 f"`with kerasreg.recipe(model, dropout={rate}, where={names}):`"
             )
         faults.append(

@@ -61,7 +61,8 @@ class Measurements:
     # What the model's own regularizers add to the loss.
     penalty: float
     training_examples: int | None
-    classifies: bool
+    # Whether any output has a loss other than a classifier's.
+    regresses: bool
     sizes: KernelSizes
     trials: Trials = dataclasses.field(default_factory=Trials)
 
@@ -111,9 +112,10 @@ def choose(facts: ModelFacts, measured: Measurements) -> Remedy | None:
         return Remedy(_ensemble(facts, measured)) if can_share else None
     if measured.trials.moves:
         return Remedy(_beside_moves(facts, measured), measured.trials.moves)
-    if measured.classifies and facts.reads_text:
+    if facts.reads_text:
         # Nothing that was tried helps a model that pools its embeddings.
-        arguments = _noise(facts, dropout=0.5, dropconnect=0.3) if facts.recurrent else {}
+        is_suited = facts.recurrent and not measured.regresses
+        arguments = _noise(facts, dropout=0.5, dropconnect=0.3) if is_suited else {}
     else:
         arguments = _penalty(facts, measured)
     return Remedy(arguments) if arguments else None
@@ -149,12 +151,14 @@ def weaker(facts: ModelFacts) -> Remedy | None:
 def _ensemble(facts: ModelFacts, measured: Measurements) -> dict[str, Any]:
     arguments: dict[str, Any] = {"ensemble": 16}
     # Dropout's noise would swamp the errors of a regression that is nearly exact.
-    is_noisy = measured.classifies or measured.val_loss > 0.1 * (measured.constant_loss or np.inf)
+    is_noisy = not measured.regresses or measured.val_loss > 0.1 * (
+        measured.constant_loss or np.inf
+    )
     if is_noisy and measured.gap_share > _WIDE_GAP:
         arguments |= _noise(facts, dropout=0.1)
     if measured.sizes.columns:
         # A prior counts for less the more rows there are.
-        unit = 1.0 if measured.classifies else measured.constant_loss or measured.val_loss
+        unit = (measured.constant_loss or measured.val_loss) if measured.regresses else 1.0
         most = unit / max(measured.training_examples or 10_000, 500)
         arguments["feature_penalty"] = _rounded(min(measured.gap / measured.sizes.columns, most))
     if facts.adam_rate == _ADAM_DEFAULT:  # A rate that the user has chosen is left alone.
@@ -163,7 +167,7 @@ def _ensemble(facts: ModelFacts, measured: Measurements) -> dict[str, Any]:
 
 
 def _beside_moves(facts: ModelFacts, measured: Measurements) -> dict[str, Any]:
-    if not measured.classifies:
+    if measured.regresses:
         return {}
     if not measured.trials.allows_mixing:
         return _noise(facts, dropout=0.2)

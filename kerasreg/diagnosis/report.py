@@ -194,6 +194,8 @@ def build_diagnosis(
         best_epoch, best_step = _epoch_and_step(judged, int(judged.times[lowest]))
     onset_epoch, onset_step = _epoch_and_step(judged, finding.onset)
     evidence = [finding.evidence, _rate_cut(judged, finding.verdict)]
+    if found and found.spent_patience is not None and finding.verdict is Verdict.STILL_IMPROVING:
+        evidence.append("Yet the monitored value set no new best, by `min_delta`, within patience.")
     advice = advise(finding, curves, facts, constant_loss, found)
     measured = found.measured if found and restored else None
     return Diagnosis(

@@ -115,6 +115,7 @@ def find_verdict(curves: Curves, constant_loss: float | None, target_loss: float
         return unsure(
             f"A trend takes {MIN_EPOCHS} validations to show, and the run has {finite.sum()}.",
             "Train for longer, or validate more often.",
+            wants_epochs=True,
         )
     if not curves.val[finite].any():
         return unsure(
@@ -215,7 +216,9 @@ def _rise(run: RunTrends, turn: int) -> Finding:
     recovered = val.smooth[turn:].max() - val.end
     if recovered > rise / 2 and val.exceeds(val.recent_fall, MATERIAL_RISE):
         return unsure(
-            f"{evidence}, but it is falling again.", "Train longer, to see where it settles."
+            f"{evidence}, but it is falling again.",
+            "Train longer, to see where it settles.",
+            wants_epochs=True,
         )
     holds, ranking = _ranking(run, turn)
     verdict = Verdict.OVERCONFIDENT if holds else Verdict.OVERFITTING

@@ -53,7 +53,8 @@ class Move:
 @dataclasses.dataclass(frozen=True)
 class Trial:
     name: str
-    # The loss on the moved images, as a multiple of that on the unchanged ones.
+    # The loss on the moved images, as a multiple of that on the unchanged ones. Of several
+    # outputs, it is the one that suffers most.
     ratio: float
     passed: bool
 
@@ -77,7 +78,7 @@ class Trials:
 
 
 def try_moves(
-    loss_after: Callable[[Callable[[np.ndarray], np.ndarray]], float],
+    loss_after: Callable[[Callable[[np.ndarray], np.ndarray]], Any],
     shape: tuple[int, ...],
     gain: float | None,
     present: Collection[str],
@@ -86,24 +87,25 @@ def try_moves(
     """Finds the moves that suit a model's images.
 
     Args:
-        loss_after: The model's loss on a sample, after a change to each batch of its images.
+        loss_after: The model's loss on a sample, after a change to its images. It has an entry
+            for each output, as a class's loss could hide what a move does to a box's.
         shape: The shape of such a batch.
         gain: By how much the model's loss is lower than a constant prediction's, if that is known.
         present: The class names of the model's own layers. Their moves are not tried again.
         may_mix: Whether to try CutMix.
     """
     clean = loss_after(lambda images: images)
-    if gain is None:
+    if gain is None or np.size(clean) > 1:
         # Labels that belong to other images cost about twice what a constant prediction does.
         gain = (loss_after(lambda images: np.roll(images, len(images) // 2, axis=0)) - clean) / 2
-    if not (clean > 0 and gain > _LEAST_GAIN * (clean + gain)):
+    if not np.all((clean > 0) & (gain > _LEAST_GAIN * (clean + gain))):
         return Trials()
     made: list[Trial] = []
 
     def passes(name: str, change: Change) -> bool:
         rise = loss_after(partial(_changed, change, np.random.default_rng(0))) - clean
-        passed = bool(rise <= min(_MOST_RISE * clean, _MOST_GAIN_LOST * gain))
-        made.append(Trial(name, 1 + rise / clean, passed))
+        passed = bool(np.all(rise <= np.minimum(_MOST_RISE * clean, _MOST_GAIN_LOST * gain)))
+        made.append(Trial(name, 1 + float(np.max(rise / clean)), passed))
         return passed
 
     moves, shift = [], None

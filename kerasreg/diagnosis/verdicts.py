@@ -23,7 +23,9 @@ class Finding:
     onset: int | None = None
     # The step that this finding calls for, in place of its verdict's usual ones.
     remedy: str | None = None
+    # Whether that step is to train for more epochs.
+    wants_epochs: bool = False
 
 
-def unsure(evidence: str, remedy: str) -> Finding:
-    return Finding(Verdict.INCONCLUSIVE, evidence, remedy=remedy)
+def unsure(evidence: str, remedy: str, wants_epochs: bool = False) -> Finding:
+    return Finding(Verdict.INCONCLUSIVE, evidence, remedy=remedy, wants_epochs=wants_epochs)

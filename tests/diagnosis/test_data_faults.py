@@ -16,7 +16,7 @@ NAMES = [f"c{i}" for i in range(12)]
 
 
 def first_step(model, *train, **options):
-    stop = kerasreg.callbacks.EarlyStopping(report=False)
+    stop = kerasreg.callbacks.EarlyStopping(report=False, patience=3)
     model.fit(*train, epochs=8, callbacks=[stop], verbose=0, **options)
     return stop.diagnosis.advice.splitlines()[0]
 

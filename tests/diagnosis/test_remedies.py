@@ -89,7 +89,7 @@ def test_a_model_with_a_twin_that_preprocesses_is_not_copied():
 
 
 def measured(gap, val_loss=1.0, **changes):
-    values = {"constant_loss": 2.0, "penalty": 0.0, "training_examples": 1000, "classifies": True}
+    values = {"constant_loss": 2.0, "penalty": 0.0, "training_examples": 1000, "regresses": False}
     sizes = remedies.KernelSizes(squares=100.0, magnitudes=500.0, columns=10.0)
     return remedies.Measurements(val_loss - gap, val_loss, **values | changes, sizes=sizes)
 
@@ -101,7 +101,7 @@ def test_a_small_gap_and_many_rows_get_a_light_hand():
     light = remedies.choose(table, measured(0.15, training_examples=4000)).arguments
     assert light == {"ensemble": 16, "feature_penalty": 2.5e-4}
     assert remedies.choose(table, measured(0.15, training_examples=10_000)) is None
-    exact = measured(0.005, val_loss=0.01, classifies=False)
+    exact = measured(0.005, val_loss=0.01, regresses=True)
     assert "dropout" not in remedies.choose(table, exact).arguments
 
 
@@ -176,7 +176,8 @@ def test_the_gain_is_that_over_the_weights_that_keras_restores():
         trained(stop),
         trained(keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)),
     )
-    shown = re.findall(r"(val_\w+) from ([\d.]+) to ([\d.]+)", stop.diagnosis.gain)
+    gain = re.sub(r"still ([\d.]+)", r"from \1 to \1", stop.diagnosis.gain)
+    shown = re.findall(r"(val_\w+) from ([\d.]+) to ([\d.]+)", gain)
     assert [name for name, *_ in shown] == ["val_loss", "val_accuracy"]
     np.testing.assert_allclose(
         np.float64([pair for _, *pair in shown]).T, [theirs, ours], rtol=1e-3
@@ -236,9 +237,23 @@ def test_the_advice_for_a_wide_gap_trains_each_real_set_up(build, recwarn):
     setup.fit(stop, epochs=1)
     assert not [warning for warning in recwarn if "could not" in str(warning.message)]
     real = stop._summary.measured
-    wide = measured(0.5, classifies=real.classifies, trials=real.trials) if real else None
+    wide = measured(0.5, regresses=real.regresses, trials=real.trials) if real else None
     remedy = wide and remedies.choose(stop._summary.facts, wide)
     if remedy:
         setup = build()
         with pasted(f"`{remedy.code}`", setup.model) as setup.model:
             assert np.isfinite(setup.fit(epochs=1).history["loss"]).all()
+
+
+def test_a_short_run_that_patience_stopped_is_told_to_wait_longer():
+    model = classifier(optimizer=keras.optimizers.SGD(0.0))
+    assert "EarlyStopping(patience=10)" in diagnosed(model, VAL, VAL, patience=2).advice
+
+
+def test_a_second_stage_is_not_told_that_its_sets_differ():
+    keras.utils.set_random_seed(0)
+    easy = [(x, x[:, :3].argmax(axis=1)) for x, _ in (TRAIN, VAL)]
+    model = classifier()
+    model.fit(*easy[0], epochs=10, verbose=0)
+    assert "may differ" not in diagnosed(model, *easy).advice
+    assert "may differ" in diagnosed(model, easy[0], (-easy[1][0], easy[1][1])).advice

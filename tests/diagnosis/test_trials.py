@@ -120,3 +120,35 @@ def test_moves_are_tried_through_a_frozen_base():
     head = frozen, kl.Flatten(), kl.Dense(2, "softmax")
     advice = advice_for(bars(96, 0), bars(512, 1), *head)
     assert "horizontal flips" in advice.split("Ruled out")[1]
+
+
+def test_a_class_does_not_hide_what_a_flip_does_to_a_position():
+    def labelled(count, seed):
+        x, side = bars(count, seed)
+        x, noise = (
+            x + 0.1 * np.sign(ACROSS)[..., None] * (2 * side - 1)[:, None, None, None],
+            x[:, 0, 0, 0],
+        )
+        classes = np.random.default_rng(seed).permutation(side)
+        return x + 0.03 * classes[:, None, None, None], {
+            "kind": classes,
+            "side": 0.1 * side + 0.01 * noise,
+        }
+
+    keras.utils.set_random_seed(0)
+    image = keras.Input((SIDE, SIDE, 3))
+    features = kl.Flatten()(kl.AveragePooling2D(5)(image))
+    heads = {
+        "kind": kl.Dense(2, "softmax", name="kind"),
+        "side": kl.Dense(1, name="side", kernel_initializer="zeros"),
+    }
+    model = keras.Model(image, {name: head(features) for name, head in heads.items()})
+    losses = {"kind": "sparse_categorical_crossentropy", "side": "mse"}
+    compiled(model, losses, keras.optimizers.Adam(0.02))
+    stop = kerasreg.callbacks.EarlyStopping(report=False)
+    model.fit(
+        *labelled(96, 0), validation_data=labelled(512, 1), epochs=40, callbacks=[stop], verbose=0
+    )
+    advice = stop.diagnosis.advice
+    assert "horizontal flips" in advice.split("Ruled out")[1] and "input pipeline" in advice
+    assert "dropout" not in advice
