@@ -152,13 +152,12 @@ def _try_moves(
         x = map_arrays(lambda array: change(array) if is_image(array) else array, sample.x)
         return evaluation.losses_on(Examples("trial", sample._replace(x=x), options))
 
-    inputs, constant = arrays_in(sample.x), measured.constant_loss
+    constant = measured.constant_loss
     return trials.try_moves(
         loss_after,
-        next(filter(is_image, inputs)).shape,
+        next(filter(is_image, arrays_in(sample.x))).shape,
         gain=None if constant is None else constant - measured.val_loss,
         present={type(layer).__name__ for layer in walk(evaluation.model)},
-        may_mix=not measured.regresses and len(inputs) == 1 and not facts.has_frozen_kernels,
     )
 
 

@@ -169,7 +169,9 @@ def _ensemble(facts: ModelFacts, measured: Measurements) -> dict[str, Any]:
 def _beside_moves(facts: ModelFacts, measured: Measurements) -> dict[str, Any]:
     if measured.regresses:
         return {}
-    if not measured.trials.allows_mixing:
+    # Mixing needs one image as the only input, and kernels that are free to learn from the blends.
+    can_mix = facts.image_channels and not facts.has_frozen_kernels
+    if not (measured.trials.are_photographs and can_mix):
         return _noise(facts, dropout=0.2)
     # Decay is multiplied by the learning rate, so under a higher one this would be too much.
     decay = {"weight_decay": 0.1} if (facts.adam_rate or 1) <= _ADAM_DEFAULT else {}

@@ -16,7 +16,7 @@ import numpy as np
 from kerasreg.techniques.inputs import channel_axis
 
 # The most passes over the sample that `try_moves` makes.
-PASSES = 8
+PASSES = 7
 # A move passes if it raises the loss by at most this share, ...
 _MOST_RISE = 0.3
 # ... and gives up at most this share of what the model gains over a constant prediction.
@@ -65,8 +65,8 @@ class Trials:
 
     made: tuple[Trial, ...] = ()
     moves: tuple[Move, ...] = ()
-    # Whether a label outlasts a patch from another image, as it does in most photographs.
-    allows_mixing: bool = False
+    # Whether they behave as photographs do: in colour, upright, and alike when mirrored or shifted.
+    are_photographs: bool = False
 
     def __str__(self) -> str:
         def listed(passed: bool) -> str:
@@ -82,7 +82,6 @@ def try_moves(
     shape: tuple[int, ...],
     gain: float | None,
     present: Collection[str],
-    may_mix: bool,
 ) -> Trials:
     """Finds the moves that suit a model's images.
 
@@ -92,7 +91,6 @@ def try_moves(
         shape: The shape of such a batch.
         gain: By how much the model's loss is lower than a constant prediction's, if that is known.
         present: The class names of the model's own layers. Their moves are not tried again.
-        may_mix: Whether to try CutMix.
     """
     clean = loss_after(lambda images: images)
     if gain is None or np.size(clean) > 1:
@@ -108,7 +106,7 @@ def try_moves(
         made.append(Trial(name, 1 + float(np.max(rise / clean)), passed))
         return passed
 
-    moves, shift = [], None
+    moves, shift, modes = [], None, []
     if "RandomTranslation" not in present:
         side = min(np.delete(shape, [0, channel_axis()]))
         # A shift that rounds to no pixel at all would always pass.
@@ -121,8 +119,8 @@ def try_moves(
         moves += [Move("RandomFlip", ("_and_".join(modes),))] if modes else []
         if len(modes) == 2 and "RandomRotation" not in present and passes("turns", _turn):
             moves.append(Move("RandomRotation", (0.5,)))
-    allows_mixing = may_mix and shift == _SHIFTS[0] and passes("patches of other images", _patch)
-    return Trials(tuple(made), tuple(moves), allows_mixing)
+    are_photographs = shape[channel_axis()] == 3 and shift == _SHIFTS[0] and modes == ["horizontal"]
+    return Trials(tuple(made), tuple(moves), are_photographs)
 
 
 def _changed(change: Change, rng: np.random.Generator, images: np.ndarray) -> np.ndarray:
@@ -166,13 +164,3 @@ def _pixels_at(images: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.
     return images[
         np.arange(count)[:, None, None], reflected(rows, height), reflected(columns, width)
     ]
-
-
-def _patch(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Replaces a quarter of each image by that part of another."""
-    patched, (height, width) = images.copy(), np.array(images.shape[1:3]) // 2
-    for image, other in zip(patched, np.roll(images, 1, axis=0)):
-        top, left = rng.integers((height + 1, width + 1))
-        box = np.s_[top : top + height, left : left + width]
-        image[box] = other[box]
-    return patched

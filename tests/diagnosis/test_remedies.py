@@ -14,6 +14,7 @@ import kerasreg
 from kerasreg.callbacks import EarlyStopping, summary
 from kerasreg.diagnosis import remedies
 from kerasreg.diagnosis.model_facts import ModelFacts, describe
+from kerasreg.diagnosis.trials import Move, Trials
 
 TRAIN, VAL = noisy_classes()
 
@@ -103,6 +104,19 @@ def test_a_small_gap_and_many_rows_get_a_light_hand():
     assert remedies.choose(table, measured(0.15, training_examples=10_000)) is None
     exact = measured(0.005, val_loss=0.01, regresses=True)
     assert "dropout" not in remedies.choose(table, exact).arguments
+
+
+def test_only_a_classifier_that_learns_photographs_gets_mixing():
+    photographs = Trials(moves=(Move("RandomFlip", ("horizontal",)),), are_photographs=True)
+
+    def arguments(regresses=False, **facts):
+        found = measured(0.5, trials=photographs, regresses=regresses)
+        return set(remedies.choose(ModelFacts(image_channels=3, **facts), found).arguments)
+
+    assert arguments(adam_rate=1e-3) == {"mixup", "cutmix", "weight_decay", "dropout"}
+    assert arguments(adam_rate=1e-2) == {"mixup", "cutmix", "dropout"}
+    assert arguments(has_frozen_kernels=True) == {"dropout"}
+    assert arguments(regresses=True) == set()
 
 
 def test_the_advice_never_weakens_what_the_model_has():

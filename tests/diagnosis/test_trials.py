@@ -15,14 +15,14 @@ RNG = np.random.default_rng(0)
 DOWN, ACROSS = np.mgrid[:SIDE, :SIDE] - (SIDE - 1) / 2
 
 
-def moves_for(feature, images, gain=1.0, present=(), may_mix=False):
+def moves_for(feature, images, gain=1.0, present=()):
     """The trials of a model whose output is `feature(images)`, with an error of 0.1 as it is."""
     labels = feature(images)
 
     def loss_after(change):
         return 0.1 + float(np.mean((feature(change(images)) - labels) ** 2) / labels.var())
 
-    return trials.try_moves(loss_after, images.shape, gain, present, may_mix)
+    return trials.try_moves(loss_after, images.shape, gain, present)
 
 
 def weighted(weights):
@@ -58,7 +58,7 @@ def test_the_largest_shift_that_a_position_can_bear_passes(error, shift):
     def loss_after(change):
         return error + np.mean((weighted(ACROSS)(change(images)) / SIDE - 0.5) ** 2)
 
-    found = trials.try_moves(loss_after, images.shape, 100.0, {"RandomFlip"}, may_mix=False)
+    found = trials.try_moves(loss_after, images.shape, 100.0, {"RandomFlip"})
     assert [move.arguments for move in found.moves] == ([(shift, shift)] if shift else [])
 
 
@@ -66,10 +66,13 @@ def test_a_weak_model_proves_nothing():
     assert moves_for(weighted(DOWN * 0 + 1), smooth_images(), gain=0.004) == trials.Trials()
 
 
-def test_mixing_needs_labels_that_outlast_a_patch():
-    textures = RNG.choice([0.0, 1.0], (200, 1, 1, 1)) + np.zeros((SIDE, SIDE, 1))
-    assert moves_for(lambda x: np.median(x, axis=(1, 2, 3)), textures, may_mix=True).allows_mixing
-    assert not moves_for(lambda x: x[:, 10, 10, 0], textures, may_mix=True).allows_mixing
+@pytest.mark.parametrize(
+    ("weights", "channels", "expected"),
+    [(DOWN, 3, True), (DOWN, 1, False), (ACROSS, 3, False), (np.ones_like(DOWN), 3, False)],
+)
+def test_photographs_are_coloured_upright_and_alike_when_mirrored(weights, channels, expected):
+    found = moves_for(weighted(weights), smooth_images().repeat(channels, axis=-1))
+    assert found.moves[0].arguments == (0.1, 0.1) and found.are_photographs == expected
 
 
 def test_a_trial_moves_pixels_as_the_advised_layer_does():
