@@ -94,8 +94,10 @@ def test_a_large_kernel_trains_on_uneven_batches(jit):
     model = keras.Sequential([keras.Input((256,)), layer, keras.layers.Dense(1)])
     model.compile("adam", "mse", jit_compile=jit)
     x = normal(21, 256)
-    losses = model.fit(x, x[:, :1], batch_size=10, epochs=10, verbose=0).history["loss"]
-    assert losses[-1] < losses[0] / 2
+    before = model.evaluate(x, x[:, :1], verbose=0)
+    model.fit(x, x[:, :1], batch_size=10, epochs=10, verbose=0)
+    # Not the logged loss, which the masks make too noisy on 21 rows.
+    assert model.evaluate(x, x[:, :1], verbose=0) < before / 2
 
 
 @pytest.mark.parametrize(("rate", "inputs"), [(0.3, 6), (0.3, 7), (0.5, 16)])
