@@ -183,7 +183,8 @@ def weighted_auc():
     model = mlp(kl.Dense(1, "sigmoid"))
     compiled(model, "binary_crossentropy", weighted_metrics=[keras.metrics.AUC(name="auc")])
     train, val = ((*binary(part), np.linspace(1, 4, 120)) for part in (TRAIN, VAL))
-    return Setup(model, train, val, monitor="val_auc")
+    # AUC is promised before calibration, which moves Keras's binned estimate a little.
+    return Setup(model, train, val, monitor="val_auc", noise=1e-3)
 
 
 class Warmup(keras.optimizers.schedules.LearningRateSchedule):
@@ -374,7 +375,9 @@ def several_inputs_and_outputs():
     model = keras.Model([left, right], outputs)
     compiled(model, [SPARSE, "huber"], loss_weights=[1, 0.2], metrics=[["accuracy"], ["mae"]])
     train, val = (([x[:, :6], x[:, 6:]], [y, x[:, 7]]) for x, y in (TRAIN, VAL))
-    return Setup(model, train, val, monitor="val_kind_loss", skips=("calibration",), scorer=BATCHES)
+    # On TensorFlow, joined batches do not give the value that Keras logs for one output's loss.
+    scorer = BATCHES if BACKEND == "tensorflow" else "joined batches"
+    return Setup(model, train, val, monitor="val_kind_loss", skips=("calibration",), scorer=scorer)
 
 
 def dice(y, p):
@@ -399,7 +402,8 @@ def stateful_forecaster():
     stack = [keras.Input(batch_shape=(20, 4, 3)), kl.LSTM(4, stateful=True), kl.Dense(1)]
     train, val = ((x.reshape(-1, 4, 3), x[:, -1]) for x, _ in (TRAIN, VAL))
     model = compiled(keras.Sequential(stack), "mse")
-    return Setup(model, train, val, options={"batch_size": 20}, scorer="evaluate", noise=0.1)
+    scorer = BATCHES if BACKEND == "jax" else "evaluate"  # JAX keeps no state between steps.
+    return Setup(model, train, val, options={"batch_size": 20}, scorer=scorer, noise=0.1)
 
 
 @setup(slow=True)

@@ -92,10 +92,10 @@ def test_a_large_kernel_keeps_each_example_with_its_own_mask():
 def test_a_large_kernel_trains_on_uneven_batches(jit):
     layer = DropConnectDense(256, 0.2, dtype="mixed_bfloat16")
     model = keras.Sequential([keras.Input((256,)), layer, keras.layers.Dense(1)])
-    model.compile("adam", "mse", jit_compile=jit)
+    model.compile(keras.optimizers.Adam(2e-4), "mse", jit_compile=jit)
     x = normal(21, 256)
     before = model.evaluate(x, x[:, :1], verbose=0)
-    model.fit(x, x[:, :1], batch_size=10, epochs=10, verbose=0)
+    model.fit(x, x[:, :1], batch_size=10, epochs=30, verbose=0)
     # Not the logged loss, which the masks make too noisy on 21 rows.
     assert model.evaluate(x, x[:, :1], verbose=0) < before / 2
 
