@@ -85,27 +85,24 @@ def report(label: str, runs: list[list[float]]) -> None:
     )
 
 
-def on_images(source: str, seeds: int) -> None:
+def on_images(source: str, sizes: list[int], seeds: int) -> None:
     header(*COLUMNS)
     images, test = load_images(source)
-    wide, narrow = (lambda: mlp(784, relus(800, 800), 10)), (lambda: mlp(784, relus(256, 128), 10))
-    sizes = [(2000, 1000), (10_000, 2000), (55_000, 5000)]
-    tasks: list[tuple[str, Callable[[], keras.Model], list[tuple[int, int]]]] = [
-        ("784-800-800-10", wide, sizes),
-        ("784-256-128-10", narrow, sizes),
-        ("convolutional", convolutional, sizes[:2]),
-        ("regression", lambda: mlp(392, relus(256, 128), None), sizes[:2]),
-    ]
-    for name, build, task_sizes in tasks:
-        for size in task_sizes:
+    builders: dict[str, Callable[[], keras.Model]] = {
+        "784-800-800-10": lambda: mlp(784, relus(800, 800), 10),
+        "convolutional": convolutional,
+        "regression": lambda: mlp(392, relus(256, 128), None),
+    }
+    for name, build in builders.items():
+        for size in sizes:
             runs = []
             for seed in range(seeds):
                 keras.utils.set_random_seed(seed)
-                parts = [*split(images, size, seed)[:2], test]
+                parts = [*split(images, [size, min(size // 2, 2000)], seed)[:2], test]
                 if name == "regression":
                     parts = list(map(lower_half_task, parts))
                 runs.append(compare(build(), *parts, batch_size=128))
-            report(f"{name}, {size[0]:,}", runs)
+            report(f"{name}, {size:,}", runs)
 
 
 def on_small_tables(splits: int) -> None:
@@ -175,6 +172,7 @@ def on_rare_classes(path: str, seeds: int) -> None:
 
 if __name__ == "__main__":
     options = parser(__doc__)
+    options.add_argument("--train-sizes", type=int, nargs="+", default=[2000, 10_000])
     options.add_argument("--small", action="store_true", help="small tables, over --seeds splits")
     options.add_argument("--rare", help="an .npz of tables, as NAME/x and NAME/y, to make rare")
     arguments = options.parse_args()
@@ -184,5 +182,5 @@ if __name__ == "__main__":
     elif arguments.small:
         on_small_tables(arguments.seeds)
     else:
-        on_images(arguments.images, arguments.seeds)
+        on_images(arguments.images, arguments.train_sizes, arguments.seeds)
     print(f"\n{time.perf_counter() - start:.0f} s on {keras.backend.backend()}")

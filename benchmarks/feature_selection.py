@@ -46,7 +46,7 @@ def lasso(task: Task) -> tuple[np.ndarray, Predictor]:
         model = linear_model.LassoCV(cv=split).fit(x, y)
         return model.coef_ != 0, model.predict
     model = linear_model.LogisticRegressionCV(
-        Cs=np.geomspace(0.01, 10, 7),
+        alphas=np.geomspace(100, 0.1, 7),
         cv=split,
         l1_ratios=[1],
         solver="saga",

@@ -12,6 +12,7 @@ from common import header, load_images, mlp, parser, row, score, split
 import kerasreg
 
 BATCH_SIZE = 128
+METHODS = ("none", "Dropout", "example", "batch", "gaussian")
 LEARNING_RATES = {"relu": 0.03, "tanh": 0.03, "sigmoid": 0.1}
 
 
@@ -34,6 +35,7 @@ if __name__ == "__main__":
     options.add_argument("--epochs", type=int, default=60)
     options.add_argument("--rates", type=float, nargs="+", default=[0.1, 0.2, 0.3, 0.5])
     options.add_argument("--activations", nargs="+", default=list(LEARNING_RATES))
+    options.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     arguments = options.parse_args()
     images, test = load_images(arguments.images)
     centre = images[0].mean(axis=0)
@@ -58,7 +60,7 @@ if __name__ == "__main__":
 
     header("Activation", "Method", "Inference", "Rate", "Test error %", "Test log-loss")
     for activation in arguments.activations:
-        for method in ("none", "Dropout", "example", "batch", "gaussian"):
+        for method in arguments.methods:
             first = {
                 r: run(activation, method, r, 0)
                 for r in ([0.0] if method == "none" else arguments.rates)

@@ -74,6 +74,7 @@ def train(method: str, value: float, rate: float, data: Pair, epochs: int) -> ke
 
 if __name__ == "__main__":
     options = parser(__doc__)
+    options.add_argument("--train-size", type=int, default=55_000)
     options.add_argument("--epochs", type=int, default=40)
     options.add_argument("--only", default="", help="run the methods whose name contains this")
     options.set_defaults(seeds=2)
@@ -95,7 +96,7 @@ if __name__ == "__main__":
             runs = []
             for seed in range(arguments.seeds):
                 keras.utils.set_random_seed(seed)
-                data, val = split(images, [55_000], seed)
+                data, val = split(images, [arguments.train_size], seed)
                 model = train(method, value, rate, data, arguments.epochs)
                 kept = 1 - kerasreg.sparsity(model).fraction
                 runs.append((1 / kept, score(model, val)[0], score(model, test)[0]))

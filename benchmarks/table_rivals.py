@@ -28,6 +28,16 @@ def boosting(task: Task) -> Predictor:
     return classifier.fit(*task.train, **validation).predict_proba
 
 
+def catboost(task: Task) -> Predictor:
+    """Untuned: its 1,000 trees, cut back to the number that is best on the validation rows."""
+    import catboost
+
+    kind = catboost.CatBoostClassifier if task.classes else catboost.CatBoostRegressor
+    model = kind(random_seed=task.seed, verbose=0, allow_writing_files=False)
+    model.fit(*task.train, eval_set=task.val)
+    return model.predict_proba if task.classes else model.predict
+
+
 def tabm(task: Task) -> Predictor:
     """The `tabm` package with its own optimizer settings, at our network's size and 16 members."""
     import tabm
@@ -71,7 +81,7 @@ def tabm(task: Task) -> Predictor:
     return predict
 
 
-def keras_tuner(task: Task) -> Predictor:
+def keras_tuner(task: Task, trials: int = TRIALS) -> Predictor:
     """A random search over dropout and L2, judged by the validation loss without the penalty."""
     import keras_tuner
 
@@ -87,6 +97,6 @@ def keras_tuner(task: Task) -> Predictor:
 
     with tempfile.TemporaryDirectory() as folder:
         objective = keras_tuner.Objective("val_fit", "min")
-        tuner = keras_tuner.RandomSearch(build, objective, TRIALS, task.seed, directory=folder)
+        tuner = keras_tuner.RandomSearch(build, objective, trials, task.seed, directory=folder)
         tuner.search(*task.train, **task.fit_arguments, callbacks=[keras_stopper("val_fit")])
         return tuner.get_best_models()[0].predict_on_batch

@@ -1,4 +1,4 @@
-"""Test loss on tables: one ensemble run and `tune`, beside what people use today."""
+"""Test loss and time on tables: one ensemble run and `tune`, beside what people use today."""
 
 import argparse
 import collections
@@ -22,7 +22,7 @@ SINGLE_RUNS = {
     "ensemble": ADVICE,
     "no_feature_penalty": {**ADVICE, "feature_penalty": None},
 }
-RIVALS = ("plain", "boosting", "tabm", "keras_tuner")
+RIVALS = ("plain", "boosting", "catboost", "tabm", "keras_tuner")
 
 
 def train(method: str, task: Task) -> dict[str, Predictor]:
@@ -75,6 +75,8 @@ def report(records: list[dict]) -> None:
     row("Geometric mean", "", *(f"{100 * (1 - np.exp(np.log(c).mean())):.1f}" for c in columns))
     row("Median", "", *(f"{100 * (1 - np.median(c)):.1f}" for c in columns))
     row("Tables won", "", *(f"{np.sum(c < 1)} of {len(c)}" for c in columns))
+    times = ([r["seconds"] for r in records if r["method"] == name] for name in ("plain", *ratios))
+    row("Mean seconds", *(f"{np.mean(taken):.1f}" for taken in times))
 
 
 def main() -> None:
@@ -93,9 +95,11 @@ def main() -> None:
     def records() -> list[dict]:
         return [json.loads(line) for line in path.read_text().splitlines()]
 
-    for method in arguments.methods:
-        for split in arguments.splits:
-            for table in arguments.only or table_names(arguments.tables):
+    names = arguments.only or table_names(arguments.tables)
+    measure("plain", load_task(arguments.tables, names[0], 0, 64))  # Keras loads much on first use.
+    for split in arguments.splits:
+        for table in names:
+            for method in arguments.methods:
                 key = {"table": table, "split": split, "rows": arguments.rows}
                 if any(r.items() >= {**key, "method": method}.items() for r in records()):
                     continue

@@ -1,4 +1,4 @@
-"""Seconds for one run and for a search of 30 trials, each against what it replaces."""
+"""Seconds for a search by `tune`, and for one of as many trials by KerasTuner."""
 
 import argparse
 import os
@@ -7,60 +7,39 @@ import subprocess
 import sys
 
 from common import header, row
-from table_protocol import load_task
-from tables import measure
+from table_protocol import TRIALS
 
 # Each search gets a fresh process, so that none profits from another's warm caches.
 SEARCH = """
 import sys, time, keras, kerasreg, table_protocol, table_rivals
-task = table_protocol.load_task(sys.argv[1], sys.argv[2], 0)
+_, path, table, trials, search = sys.argv
+task = table_protocol.load_task(path, table, 0)
 keras.utils.set_random_seed(0)
 start = time.perf_counter()
-if sys.argv[3] == "KerasTuner":
-    table_rivals.keras_tuner(task)
+if search == "KerasTuner":
+    table_rivals.keras_tuner(task, int(trials))
 else:
-    kerasreg.tune(task.network, *task.train, **task.fit_arguments, trials=table_protocol.TRIALS)
+    kerasreg.tune(task.network, *task.train, **task.fit_arguments, trials=int(trials))
 print(time.perf_counter() - start)
 """
 
 
-def time_runs(path: str, names: list[str]) -> None:
-    header("Table", "Plain s", "Ensemble s", "Ratio")
-    measure("plain", load_task(path, names[0], 0, rows=64))  # Keras loads much on first use.
-    for name in names:
-        task = load_task(path, name, 0)
-        plain, ours = (measure(method, task)[0]["seconds"] for method in ("plain", "ensemble"))
-        row(name, f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.1f}")
-
-
-def time_searches(path: str, name: str, checkouts: list[str]) -> None:
-    header(f"Search on {name}", "Seconds", "tune's share")
-    ours = None
-    for search in ("tune", "KerasTuner", *checkouts):
-        environment = dict(os.environ)
-        if search in checkouts:
-            environment["PYTHONPATH"] = os.path.abspath(search)
-        output = subprocess.run(
-            [sys.executable, "-c", SEARCH, os.path.abspath(path), name, search],
-            cwd=pathlib.Path(__file__).parent,
-            env=environment,
-            capture_output=True,
-            text=True,
-            check=True,
-        ).stdout
-        seconds = float(output.split()[-1])
-        ours = ours or seconds
-        row(search, f"{seconds:.0f}", f"{ours / seconds:.2f}")
+def seconds_of(search: str, path: str, table: str, trials: int) -> float:
+    command = [sys.executable, "-c", SEARCH, os.path.abspath(path), table, str(trials), search]
+    folder = pathlib.Path(__file__).parent
+    output = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+    return float(output.split()[-1])
 
 
 if __name__ == "__main__":
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("tables", help="as for tables.py")
-    options.add_argument("--runs", nargs="*", default=[], help="tables to time single runs on")
-    options.add_argument("--search", help="the table to time searches on")
-    options.add_argument("--against", nargs="*", default=[], help="checkouts of other releases")
+    options.add_argument("table", help="the name of the one to search on")
+    options.add_argument("--trials", type=int, default=TRIALS)
     arguments = options.parse_args()
-    if arguments.runs:
-        time_runs(arguments.tables, arguments.runs)
-    if arguments.search:
-        time_searches(arguments.tables, arguments.search, arguments.against)
+    ours, theirs = (
+        seconds_of(search, arguments.tables, arguments.table, arguments.trials)
+        for search in ("tune", "KerasTuner")
+    )
+    header("Table", "`tune`, s", "KerasTuner, s", "Ratio")
+    row(arguments.table, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}")

@@ -95,7 +95,7 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         diagnosis: The run's `Diagnosis`, also after an interruption.
     """
 
-    # Whether the advice is tried out on the data when `fit` ends. `tune` has no use for that.
+    # Whether to measure the gap, and the advice when `fit` ends. `tune` seldom has a use for them.
     _measures_advice = True
 
     def __init__(
@@ -313,9 +313,8 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
     def _supervise(self) -> Supervisor:
         if self._supervisor is None:
             options = {name: getattr(self, name) for name in _OPTIONS}
-            given = Given(
-                self.validation_data, self.train_data, self.validation_steps, self.batch_size
-            )
+            data = self.validation_data, self.train_data
+            given = Given(*data, self.validation_steps, self.batch_size, self._measures_advice)
             # A subclass's own value cannot be worked out for other weights.
             is_plain = type(self).get_monitor_value is EarlyStopping.get_monitor_value
             monitor = self.monitor if is_plain else None

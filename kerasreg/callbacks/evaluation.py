@@ -87,7 +87,7 @@ class Evaluation:
         self._key: str | None = None
         # A variational model's validation loss is meaningless without its KL term.
         self._with_penalty = False
-        self._logs_gap = sources.train is not None
+        self._logs_gap = sources.wants_gap and sources.train is not None
         self._added_keys: set[str] = set()
         self._checks, self._next_audit = 0, 1
         self._is_random = False

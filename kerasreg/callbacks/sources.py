@@ -34,6 +34,7 @@ class Given:
     train: Any
     validation_steps: int | None
     batch_size: int | None
+    wants_gap: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Sources:
     validation_is_given: bool = False
     train_is_given: bool = False
     fit_validates: bool = False
+    # Without a gap to measure, `train` still gives an average its BatchNormalization statistics.
+    wants_gap: bool = True
     # `fit`'s validation data under `validation_data=False`, to put a gap on the right scale.
     unscored: Examples | None = None
 
@@ -84,6 +87,7 @@ def find_sources(model: keras.Model, given: Given, fit: Mapping[str, Any] | None
         validation_is_given=given.validation is not None and given.validation is not False,
         train_is_given=given.train is not None,
         fit_validates=fit is not None and fit["validation_data"] is not None,
+        wants_gap=given.wants_gap,
     )
     if sources.validation_is_given or sources.train_is_given:
         options = _options_for_given(model, given, fit or {})
