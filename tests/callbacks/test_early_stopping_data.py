@@ -366,7 +366,14 @@ def test_an_endless_stream_needs_a_bound():
         ((normal(120, 5), VAL[1]), "does not fit the model"),
         ((VAL[0], one_hot(VAL[1])), "does not fit the model"),
         ((VAL[0], VAL[1][:7]), "one length"),
-        ((VAL[0], VAL[1] + 1), "validation_data"),
+        pytest.param(
+            (VAL[0], VAL[1] + 1),
+            "validation_data",
+            marks=pytest.mark.skipif(
+                BACKEND == "torch" and keras.ops.zeros(1).is_cuda,
+                reason="after a label out of range, CUDA fails for the rest of the process",
+            ),
+        ),
         ((VAL[0], VAL[1], np.full(120, np.nan)), "NaN"),
         ((VAL[0][:0], VAL[1][:0]), "no examples"),
         (VAL[0], r"expected \(x, y\)"),
