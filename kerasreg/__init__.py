@@ -14,7 +14,7 @@ from kerasreg.tuning.tune import tune
 from kerasreg.uncertainty.predict_mc import predict_mc
 from kerasreg.uncertainty.prediction import MonteCarloPrediction
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Diagnosis",
