@@ -108,6 +108,7 @@ def test_clone_and_pickle(name):
         np.testing.assert_allclose(numpy(sum(other.losses)), numpy(sum(model.losses)), rtol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision(policy):
     reference = model_with(IN_MODELS)
@@ -147,6 +148,7 @@ def test_a_saved_model_loads_in_a_fresh_process(backend, tmp_path):
     python("-c", LOAD, tmp_path, KERAS_BACKEND=backend)
 
 
+@pytest.mark.thorough
 def test_weights_files_and_checkpoints_load(tmp_path):
     model = model_with(IN_MODELS)
     checkpoints = [

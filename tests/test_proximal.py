@@ -90,6 +90,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer_features_keep_the_solution(name):
     x, y = problem()

@@ -151,6 +151,7 @@ def test_calibration_of_a_masked_sequence_model():
     assert model.evaluate(*val, verbose=0) == pytest.approx(stop.best, rel=1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("head", "reason"),
     [
@@ -184,6 +185,7 @@ def test_where_no_temperature_folds_it_says_why(head, reason):
         fit(model, EarlyStopping(validation_data=VAL, calibrate=True))
 
 
+@pytest.mark.thorough
 def test_a_multi_output_model_with_dict_data_is_averaged():
     inputs = {"left": keras.Input((12,), name="left")}
     hidden = kl.Dense(16, "relu")(inputs["left"])
@@ -256,6 +258,7 @@ def test_training_is_bit_identical():
     assert runs[0][1:] == runs[1][1:]
 
 
+@pytest.mark.thorough
 def test_averaged_batch_statistics_come_from_the_training_data():
     norm = kl.BatchNormalization()
     model = classifier(kl.Dense(48), norm, kl.ReLU())
@@ -311,6 +314,7 @@ FORMS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", FORMS)
 def test_data_as_users_hold_it(form):
     model, recorder = classifier(), Recorder()
@@ -397,6 +401,7 @@ def test_include_initial_keeps_a_model_that_fine_tuning_only_harms():
     assert_same_weights(model.get_weights(), before)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("swap", [[], [keras.callbacks.SwapEMAWeights]])
 def test_the_optimizers_moving_average_competes(swap):
     model = classifier(optimizer=keras.optimizers.Adam(0.1, use_ema=True, ema_momentum=0.9))
@@ -427,6 +432,7 @@ def test_averaging_keeps_exact_zeros():
     np.testing.assert_array_equal(model.get_weights()[0] == 0, live_zeros)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("data", [False, None])
 def test_a_kl_ramp_is_not_overfitting(data):
     hidden = kerasreg.layers.VariationalDropoutDense(

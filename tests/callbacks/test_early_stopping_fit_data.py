@@ -57,6 +57,7 @@ def test_class_weights_enter_the_gap_and_the_choice():
     assert stop.best_epoch == np.argmin(val) != np.argmin(history["val_loss"])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("reduction", ["sum", "mean", "mean_with_sample_weight"])
 def test_the_same_examples_have_no_gap(reduction):
     model = compiled(mlp(), keras.losses.SparseCategoricalCrossentropy(reduction=reduction))
@@ -66,6 +67,7 @@ def test_the_same_examples_have_no_gap(reduction):
     assert abs(history["gap"][0]) < 1e-4 * history["val_data_loss"][0]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["generator", "unknown length", "repeated generator"])
 def test_a_stream_that_fit_is_using_is_never_read(kind):
     def batches_drawn(callback):
@@ -104,6 +106,7 @@ def test_data_found_in_one_fit_is_let_go():
     assert model.evaluate(*other, verbose=0) == pytest.approx(stop.best, rel=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_large_stream_is_read_again_and_a_small_one_is_not(monkeypatch):
     class Counted(Pages):
         reads = 0
@@ -161,6 +164,7 @@ def test_given_data_wins_and_its_difference_is_reported():
     assert "disagrees with `fit`'s" in notes(stop)
 
 
+@pytest.mark.thorough
 def test_patience_waits_for_both_the_logged_value_and_our_score():
     stops = []
     # On the training data, our score goes on falling. On wrong labels, it stalls at once.
@@ -212,6 +216,7 @@ def test_the_report_fits_the_task():
     assert f"A temperature of {stop.temperature:.3g} means" in notes(stop)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda stop: clone(stop, safe=False)])
 def test_copies_keep_the_data(duplicate):
     original = EarlyStopping(patience=3, validation_data=(page for page in [TRAIN]))
@@ -229,6 +234,7 @@ def test_a_pickle_keeps_arrays_and_warns_of_streams():
     assert_same_weights(loaded.validation_data, VAL)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["best.keras", "new/best.weights.h5"])
 def test_the_checkpoint_is_always_the_model_that_would_be_restored(name, tmp_path):
     path, scores = tmp_path / name, []
@@ -266,6 +272,7 @@ def test_checkpoint_paths_that_cannot_work_are_refused(path):
         EarlyStopping(checkpoint=path)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("data", "best_only"), [(None, True), (False, True), (False, False)])
 def test_the_report_says_when_a_model_checkpoint_differs(data, best_only, tmp_path):
     model, stop = classifier(), EarlyStopping(validation_data=data)

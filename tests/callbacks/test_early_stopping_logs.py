@@ -134,6 +134,7 @@ def test_validation_freq_initial_epoch_and_a_second_fit(capsys):
     assert pickle.loads(pickle.dumps(stop)).model is None
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("swap", "first"), [(None, True), (False, True), (False, False), (True, True), (True, False)]
 )

@@ -38,6 +38,7 @@ class InterruptBatch(keras.callbacks.Callback):
             raise KeyboardInterrupt
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("data", [False, None])
 def test_ctrl_c_in_the_middle_of_an_epoch(data):
     model, stop = classifier(), EarlyStopping(validation_data=data)
@@ -50,6 +51,7 @@ def test_ctrl_c_in_the_middle_of_an_epoch(data):
     assert stop.diagnosis.restored.startswith(f"epoch {stop.best_epoch + 1},")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("data", [False, None])
 def test_divergence(data):
     model, stop = classifier(), EarlyStopping(patience=4, validation_data=data)
@@ -95,6 +97,7 @@ def test_a_resumed_run_ends_as_if_nothing_happened(order, uninterrupted, tmp_pat
     assert not list((tmp_path / "ours").iterdir())
 
 
+@pytest.mark.thorough
 def test_the_same_callback_continues_an_interrupted_run(uninterrupted):
     keras.utils.set_random_seed(1)
     model, stop = classifier(), EarlyStopping(patience=4)
@@ -121,6 +124,7 @@ def test_a_failed_write_leaves_the_last_state_whole(tmp_path, monkeypatch):
     assert [len(np.load(path).files) for path in tmp_path.iterdir()] == [5, 5]
 
 
+@pytest.mark.thorough
 def test_a_resume_without_state_says_so(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit(classifier(), [keras.callbacks.BackupAndRestore(tmp_path), Interrupt(2)])
@@ -160,6 +164,7 @@ def test_a_crash_in_keras_own_write_loses_nothing(uninterrupted, tmp_path, monke
     assert_same_weights(model.get_weights(), uninterrupted[0])
 
 
+@pytest.mark.thorough
 def test_damaged_and_stray_files_are_passed_over(uninterrupted, tmp_path):
     _, best_epoch, stopped_epoch = uninterrupted
     callbacks = crash(tmp_path, stopped_epoch - 1, double_checkpoint=True)
@@ -171,6 +176,7 @@ def test_damaged_and_stray_files_are_passed_over(uninterrupted, tmp_path):
     assert list((tmp_path / "ours").iterdir()) == [stray]
 
 
+@pytest.mark.thorough
 def test_state_belongs_to_one_run(tmp_path):
     crash(tmp_path, 3)
     other, stop = classifier(), EarlyStopping(patience=1, backup_dir=tmp_path / "ours")
@@ -179,6 +185,7 @@ def test_state_belongs_to_one_run(tmp_path):
     assert min(stop.diagnosis.curves.epochs) == 4 <= stop.best_epoch
 
 
+@pytest.mark.thorough
 def test_weights_loaded_by_hand_resume_their_run(uninterrupted, tmp_path):
     crash(tmp_path, 3)
     model, stop = classifier(), EarlyStopping(patience=4, backup_dir=tmp_path / "ours")

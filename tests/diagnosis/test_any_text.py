@@ -78,6 +78,7 @@ TEXTS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("kind", TEXTS)
 @given(data=st.data())

@@ -39,6 +39,7 @@ def test_an_infinite_target_is_named():
     assert "the training targets: 1 of 120" in step
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_scaled_inside", [False, True])
 def test_a_wild_column_is_named_unless_the_model_scales_it(is_scaled_inside):
     x, x_val = (frame(a, c4=5000 + 1000 * a[:, 4]) for a, _ in (TRAIN, VAL))
@@ -62,6 +63,7 @@ def test_targets_in_dollars_are_named():
     assert f"about {np.sqrt(np.mean(y**2)):.3g} in the training targets" in step
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("varies_later", [True, False])
 def test_a_constant_column_under_normalization_is_named_if_it_does_harm(varies_later):
     x, x_val = frame(TRAIN[0], c9=0.0), frame(VAL[0], c9=varies_later * (VAL[0][:, 9] > 0.0))
@@ -72,6 +74,7 @@ def test_a_constant_column_under_normalization_is_named_if_it_does_harm(varies_l
     assert ("'scale' found no variance in column 'c9'" in step) == varies_later
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_sorted", [True, False])
 def test_sorted_rows_under_validation_split_are_named_with_their_class(is_sorted):
     order = np.argsort(TRAIN[1]) if is_sorted else np.arange(120)

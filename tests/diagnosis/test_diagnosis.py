@@ -63,6 +63,7 @@ def verdicts(val, noise, train=FALLING, length=60):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("noise", [0.02, 0.1, 0.25])
 def test_noise_is_rarely_taken_for_overfitting(noise):
     assert (verdicts(LEVEL, noise) == "overfitting").mean() <= 0.03
@@ -114,6 +115,7 @@ def test_verdicts_do_not_depend_on_units(verdict, power):
     assert diagnose(logs, target_loss=0.5 * scale).verdict == verdict
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("freq", [1, 3])
 def test_a_history_its_dict_and_its_csv_agree(freq, tmp_path):
     log = keras.callbacks.CSVLogger(tmp_path / "log.csv")

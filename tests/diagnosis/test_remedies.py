@@ -66,6 +66,7 @@ def test_a_linear_model_gets_a_lasso():
     assert re.search(r"recipe\(model, l1=[\d.e-]+\)", diagnosed(model, *wide).advice)
 
 
+@pytest.mark.thorough
 def test_a_table_gets_an_ensemble_even_without_an_input_layer():
     def build(optimizer):
         return compiled(
@@ -140,6 +141,7 @@ def test_the_step_after_a_recipe(running, expected):
     assert (remedy and remedy.arguments) == expected
 
 
+@pytest.mark.thorough
 def test_a_run_inside_a_recipe_is_told_the_next_step_whenever_it_is_read():
     model, data = forecaster(), (sequences(TRAIN), sequences(VAL))
     stop, noise = EarlyStopping(report=False), kl.GaussianNoise(0.01)
@@ -152,6 +154,7 @@ def test_a_run_inside_a_recipe_is_told_the_next_step_whenever_it_is_read():
         model.fit(*data[0], verbose=0)
 
 
+@pytest.mark.thorough
 def test_measuring_changes_nothing():
     def run(measures):
         keras.utils.set_random_seed(0)
@@ -264,6 +267,7 @@ def test_a_short_run_that_patience_stopped_is_told_to_wait_longer():
     assert "EarlyStopping(patience=10)" in diagnosed(model, VAL, VAL, patience=2).advice
 
 
+@pytest.mark.thorough
 def test_a_second_stage_is_not_told_that_its_sets_differ():
     keras.utils.set_random_seed(0)
     easy = [(x, x[:, :3].argmax(axis=1)) for x, _ in (TRAIN, VAL)]

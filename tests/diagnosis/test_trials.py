@@ -100,6 +100,7 @@ def advice_for(train, val, *head, loss="sparse_categorical_crossentropy"):
     return stop.diagnosis.advice
 
 
+@pytest.mark.thorough
 def test_classes_that_differ_as_left_from_right_are_not_flipped():
     advice = advice_for(
         bars(96, 0), bars(512, 1), kl.Conv2D(8, 1), kl.Flatten(), kl.Dense(2, "softmax")
@@ -125,6 +126,7 @@ def test_moves_are_tried_through_a_frozen_base():
     assert "horizontal flips" in advice.split("Ruled out")[1]
 
 
+@pytest.mark.thorough
 def test_a_class_does_not_hide_what_a_flip_does_to_a_position():
     def labelled(count, seed):
         x, side = bars(count, seed)

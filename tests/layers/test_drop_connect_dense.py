@@ -57,6 +57,7 @@ def test_each_examples_mask_is_independent_bernoulli(rate):
         assert variance == pytest.approx(rate * (1 - rate), rel=0.15)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("inputs", "units", "calls"), [(200, 40, 1), (257, 256, 2)])
 @pytest.mark.parametrize("rate", [0.1, 0.15, 0.2, 0.3, 0.37, 0.4, 0.5, 0.6, 0.75, 0.9])
 def test_examples_masks_are_no_more_alike_than_documented(rate, inputs, units, calls):
@@ -122,6 +123,7 @@ def test_batch_sampling_shares_one_mask(rate):
     assert 1 - masks.mean() == pytest.approx(rate, abs=0.015)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rate", [0.3, 0.5])
 def test_the_expected_gradient_is_the_literal_methods(rate):
     x, kernel, bias = normal(4, 5), normal(5, 3, seed=1), normal(3, seed=2)
@@ -155,6 +157,7 @@ def test_moments(sampling, drop_bias):
     assert np.abs(draws.var(axis=0) / variance - 1).mean() < 0.06
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("samples", [None, 3001])
 @pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid", "softmax"])
 def test_gaussian_inference_is_the_mean_over_literal_masks(activation, samples):

@@ -66,6 +66,7 @@ def test_outputs_of_different_sizes_need_the_count():
         model.fit(normal(4, 3), {"a": normal(4, 1), "b": normal(4, 4)}, verbose=0)
 
 
+@pytest.mark.thorough
 def test_fifty_labels_keep_their_true_weights():
     x = normal(1024, 20)
     truth = 3 * np.eye(20)[:, np.arange(50) % 20]

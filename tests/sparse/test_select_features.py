@@ -32,6 +32,7 @@ def hidden():
 REGRESSOR = builder(hidden, lambda: kl.Dense(1))
 
 
+@pytest.mark.thorough
 def test_an_interaction_is_found_in_a_frame_of_raw_numbers(tmp_path, capsys):
     frame = pd.DataFrame(X * np.geomspace(1e-3, 1e4, 16) + 50, columns=list("abcdefghijklmnop"))
     frame["p"] = 7

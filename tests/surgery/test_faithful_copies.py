@@ -29,6 +29,7 @@ def assert_same_outputs(models, x):
         np.testing.assert_allclose(numpy(model(x)), numpy(models[0](x)), atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_a_block_without_get_config():
     model, tokens = transformer(), np.ones((len(Y), 5), "int32")
     before = model.get_weights()

@@ -58,6 +58,7 @@ def test_dropconnect_has_the_variance_of_its_formula(layer):
     assert outputs.var() == pytest.approx(100 * 0.3 / 0.7, rel=0.2)
 
 
+@pytest.mark.thorough
 def test_only_training_changes_and_no_trace_is_left(tmp_path):
     model = classifier(kl.Dense(8, "relu", kernel_regularizer="l1"), kl.Dropout(0.1), kl.Dense(8))
     model.fit(X, Y, verbose=0)

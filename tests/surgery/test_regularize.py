@@ -72,6 +72,7 @@ def names(model):
     return [type(layer).__name__ for layer in model.layers]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "build",
     [

@@ -53,6 +53,7 @@ def assert_call_reproduces(result, build, train=TRAIN, val=VAL):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_the_best_trials_are_kept_averaged_and_reproduced(capsys, tmp_path):
     trained = []
     watch = keras.callbacks.LambdaCallback()
@@ -86,6 +87,7 @@ def test_the_best_trials_are_kept_averaged_and_reproduced(capsys, tmp_path):
     assert_call_reproduces(result, classifier)
 
 
+@pytest.mark.thorough
 def test_a_metric_is_maximised_on_the_last_rows():
     def build():
         stack = [layers.Dense(8, "relu"), layers.Dense(1, "sigmoid")]  # With no `Input`.

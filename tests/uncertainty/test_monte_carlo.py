@@ -37,6 +37,7 @@ RANDOM = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", RANDOM)
 def test_it_agrees_with_a_plain_loop(name):
     model = keras.Sequential(
