@@ -246,7 +246,8 @@ def _find_places(target: Target, includes_frozen: bool) -> _Places:
     # LoRA marks all but its own layers as frozen, though training goes on between them.
     trained = downstream(n for n in weighted if n.operation in chosen) if chosen.is_default else []
     takes_all = includes_frozen and chosen.is_default
-    taken = {*finishers, *trained}
+    adapted = _in_backbones_under_lora(target.model) if chosen.is_default else set()
+    taken = {*finishers, *trained, *(node for node in rated if id(node.operation) in adapted)}
     own = [node for node in rated if takes_all or node.operation in chosen or node in taken]
     skipping = skipping_part(target.flow)
 
@@ -282,6 +283,21 @@ def _find_places(target: Target, includes_frozen: bool) -> _Places:
         before=_called_only_in(nodes, heads),
         after=_chain_ends(nodes, chains),
     )
+
+
+def _in_backbones_under_lora(model: keras.Model) -> set[int]:
+    """The ids of their layers. Such a class saves one rate for all, its frozen stem's included."""
+
+    def has_lora(layer: keras.Layer) -> bool:
+        return any(getattr(part, "lora_enabled", False) for part in walk(layer))
+
+    found: set[int] = set()
+    for block in walk(model):
+        if isinstance(block, keras.Model) and is_users(block) and not saves_graph(block):
+            layers = [layer for layer in block.layers if not isinstance(layer, keras.Model)]
+            if any(map(has_lora, layers)):
+                found.update(map(id, layers))
+    return found
 
 
 def _is_dropped(node: Node) -> bool:

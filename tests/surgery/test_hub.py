@@ -51,11 +51,14 @@ def test_hub_bert_has_its_own_dropout_set(tmp_path, capsys):
     assert "tokens mixed after" in capsys.readouterr().out
 
 
-def test_hub_lora_trains_in_a_recipe_and_in_a_copy():
+def test_hub_lora_trains_in_a_recipe_and_in_a_copy(tmp_path):
     task, batch, _ = bert()
     task.backbone.enable_lora(2)
     task.compile(keras.optimizers.SGD(0.1))
     copy = kerasreg.regularize(task, dropout=0.2)
+    copy.save(tmp_path / "copy.keras")
+    for other in (copy, keras.saving.load_model(tmp_path / "copy.keras", compile=False)):
+        assert [layer.rate for layer in dropouts(other)] == [0.2] * len(dropouts(task))
     copy.fit(batch, LABELS, verbose=0)
     with kerasreg.recipe(task, dropout=0.2, l2=0.01, dropconnect=0.1, weight_decay=0.1):
         task.fit(batch, LABELS, verbose=0)
