@@ -86,6 +86,11 @@ def has_plain_kernel(layer: keras.Layer) -> bool:
     return not (getattr(layer, "lora_enabled", False) or layer.quantization_mode)
 
 
+def has_lora(layer: keras.Layer) -> bool:
+    """Whether this layer, or any inside it, is under LoRA."""
+    return any(getattr(part, "lora_enabled", False) for part in walk(layer))
+
+
 def recurrent_states(layer: keras.Layer) -> list[keras.Variable]:
     """The state of stateful RNNs, which `layer.variables` leaves out."""
     recurrent = (part for part in walk(layer) if isinstance(part, keras.layers.RNN))

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import distinct, kernels, walk
+from kerasreg._core.anatomy import distinct, has_lora, kernels, walk
 from kerasreg._core.keras_internals import KerasChanged, no_checkpointing
 from kerasreg._core.tensors import Shape, Tensor
 from kerasreg.layers._parts.random_layer import RandomLayer
@@ -21,7 +21,7 @@ _RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
 def default_weights(layer: keras.Layer) -> list[keras.Variable]:
     """What DropConnect masks unless told otherwise."""
     chosen = kernels(layer)
-    if any(getattr(part, "lora_enabled", False) for part in walk(layer)):
+    if has_lora(layer):
         return [w for w in chosen if w.trainable] or chosen
     if isinstance(nesting(layer)[-1], _RECURRENT):
         return [w for w in chosen if w.name == "recurrent_kernel"] or chosen

@@ -15,7 +15,15 @@ from typing import Any, ClassVar
 import keras
 
 from kerasreg._core import checks
-from kerasreg._core.anatomy import children, distinct, is_users, saves_graph, takes_training, walk
+from kerasreg._core.anatomy import (
+    children,
+    distinct,
+    has_lora,
+    is_users,
+    saves_graph,
+    takes_training,
+    walk,
+)
 from kerasreg._core.copying import reloaded
 from kerasreg._core.graph import Node, downstream
 from kerasreg._core.keras_internals import (
@@ -163,8 +171,7 @@ class Dropout(Technique):
                 kind = type(getattr(part, "seed_generator", None) or keras.random.SeedGenerator(0))
                 vars(part)["seed_generator"] = kind(part.seed)
                 seed_generators(part)[:] = [part.seed_generator]
-        # Loading runs the `__init__` of a user's class, which makes its layers again.
-        blocks = [part for part in walk(target.model) if is_users(part) and not saves_graph(part)]
+        blocks = _rebuilt_blocks(target.model)
         inner = {id(part) for block in blocks for part in walk(block)[1:]}
         for block in reversed(blocks):
             rates = {rate for part in walk(block) for rate in old.get(id(part), ())}
@@ -209,6 +216,11 @@ class Dropout(Technique):
         if not profile.has_hidden_layer:
             return {}
         return {"dropout": trial.suggest_float("dropout", 0.0, 0.7, step=0.1)}
+
+
+def _rebuilt_blocks(model: keras.Model) -> list[keras.Layer]:
+    """The blocks of a user's class whose layers are made again on loading, by their `__init__`."""
+    return [part for part in walk(model) if is_users(part) and not saves_graph(part)]
 
 
 def _stale_settings(block: keras.Layer) -> collections.Counter[Any] | None:
@@ -287,13 +299,9 @@ def _find_places(target: Target, includes_frozen: bool) -> _Places:
 
 def _in_backbones_under_lora(model: keras.Model) -> set[int]:
     """The ids of their layers. Such a class saves one rate for all, its frozen stem's included."""
-
-    def has_lora(layer: keras.Layer) -> bool:
-        return any(getattr(part, "lora_enabled", False) for part in walk(layer))
-
     found: set[int] = set()
-    for block in walk(model):
-        if isinstance(block, keras.Model) and is_users(block) and not saves_graph(block):
+    for block in _rebuilt_blocks(model):
+        if isinstance(block, keras.Model):
             layers = [layer for layer in block.layers if not isinstance(layer, keras.Model)]
             if any(map(has_lora, layers)):
                 found.update(map(id, layers))
